@@ -1,0 +1,2 @@
+#include "common/exponential.h"
+#include "common/parallel.h"

@@ -1,0 +1,1 @@
+"""Modules: parameters and argument checks over the functional calls."""

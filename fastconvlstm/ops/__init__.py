@@ -1,0 +1,1 @@
+"""The registered torch ops and their back ends."""
