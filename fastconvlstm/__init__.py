@@ -1,5 +1,23 @@
 """Fused ConvLSTM and tree-CRF kernels for PyTorch."""
 
+from fastconvlstm import functional
+from fastconvlstm.nn import (
+    ConvLSTM,
+    ConvLSTM1d,
+    ConvLSTM3d,
+    ConvLSTMCell,
+    ConvLSTMCell1d,
+    ConvLSTMCell3d,
+)
 from fastconvlstm.ops.backends import backend
 
-__all__ = ["backend"]
+__all__ = [
+    "ConvLSTM",
+    "ConvLSTM1d",
+    "ConvLSTM3d",
+    "ConvLSTMCell",
+    "ConvLSTMCell1d",
+    "ConvLSTMCell3d",
+    "backend",
+    "functional",
+]

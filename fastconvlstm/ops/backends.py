@@ -46,7 +46,7 @@ def backend(name: str) -> Iterator[None]:
 
 def choose_backend(device: torch.device) -> str:
     """Names the back end for a call whose tensors are on `device`."""
-    if _needs_plain_torch():
+    if needs_plain_torch():
         return "reference"
     name = _forced.name
     if name is None:
@@ -78,7 +78,7 @@ def may_skip_dispatcher(tensors: Iterable[object]) -> bool:
     )
 
 
-def _needs_plain_torch() -> bool:
+def needs_plain_torch() -> bool:
     """ONNX export, tracing, torch.func and forward-mode AD cannot see into a custom op."""
     return (
         torch._C._are_functorch_transforms_active()

@@ -45,9 +45,7 @@ def conv_lstm(operands: Operands, options: Options) -> Results:
     if options.backend == "reference":
         check_call(operands, options)
         return reference.conv_lstm(operands, options)
-    save = torch.is_grad_enabled() and any(
-        isinstance(tensor, Tensor) and tensor.requires_grad for tensor in operands
-    )
+    save = needs_gradients(operands)
     if not may_skip_dispatcher(operands):
         check_call(operands, options)  # The dispatcher's own complaints are harder to read.
     elif not save:
@@ -55,6 +53,12 @@ def conv_lstm(operands: Operands, options: Options) -> Results:
         return passes.forward(operands, options, None)
     output, h_n, c_n, *_ = _forward_op(*operands, *options, save)
     return Results(output if options.return_sequences else None, h_n, c_n)
+
+
+def needs_gradients(tensors: Iterable[object]) -> bool:
+    return torch.is_grad_enabled() and any(
+        isinstance(tensor, Tensor) and tensor.requires_grad for tensor in tensors
+    )
 
 
 def _split(arguments: Sequence[Any]) -> tuple[Operands, Options, Sequence[Any]]:

@@ -38,7 +38,9 @@ def _new_sequence(
 ) -> Tensor:
     if not batch_major:
         return like.new_empty(shape, dtype=dtype)
-    return like.new_empty((shape[1], shape[0], *shape[2:]), dtype=dtype).transpose(0, 1)
+    # Not a transposed view, which autograd would forbid users to change in place.
+    layout = (1, 0, *range(2, len(shape)))
+    return torch.empty_permuted(shape, layout, dtype=dtype, device=like.device)
 
 
 def allocate_results(operands: Operands, options: Options) -> Results:

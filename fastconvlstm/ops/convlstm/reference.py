@@ -82,4 +82,5 @@ def conv_lstm(operands: Operands, options: Options) -> Results:
         in_order = outputs[::-1] if options.reverse else outputs
         time_axis = int(options.batch_major)
         sequence = torch.stack(in_order, time_axis).transpose(0, time_axis)
-    return Results(sequence, hidden, cell.to(options.cell_dtype))
+    # A copy, since autograd may have saved c and users may change it in place.
+    return Results(sequence, hidden, cell.to(options.cell_dtype, copy=True))

@@ -1,0 +1,165 @@
+"""One ConvLSTM layer, or one step of it, as a function of its weights."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastconvlstm.functional.input_convolution import PerAxis, resolve_geometry, run_layer
+from fastconvlstm.functional.sequences import (
+    Lengths,
+    State,
+    from_time_first,
+    has_batch_axis,
+    to_batch,
+    unpack_state,
+)
+from fastconvlstm.ops.arguments import FLOAT_DTYPES, check_dtype, check_tensor
+from fastconvlstm.ops.backends import choose_backend
+from fastconvlstm.ops.convlstm.checks import check_weight_hh
+from fastconvlstm.ops.convlstm.problem import Operands, Options
+
+_AUTOCAST_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+
+
+def conv_lstm(
+    input: Tensor | None,
+    weight_ih: Tensor | None,
+    weight_hh: Tensor,
+    bias: Tensor | None = None,
+    hx: State | None = None,
+    *,
+    peephole: Tensor | None = None,
+    lengths: Lengths | None = None,
+    mask: Tensor | None = None,
+    steps: int | None = None,
+    batch_first: bool = False,
+    reverse: bool = False,
+    stride: PerAxis = 1,
+    padding: str | PerAxis = "same",
+    dilation: PerAxis = 1,
+    padding_mode: str = "zeros",
+    activation: str = "tanh",
+    gate_activation: str = "sigmoid",
+    gate_order: str = "ifgo",
+    return_sequences: bool = True,
+    recompute: bool = False,
+) -> tuple[Tensor, State]:
+    """Runs one ConvLSTM layer, in one direction, over a sequence of 1-D, 2-D or 3-D maps.
+
+    The options that are not described here are those of :class:`fastconvlstm.ConvLSTM`.
+
+    Args:
+        input: (T, B, Cin, *map), or (B, T, Cin, *map) if `batch_first`, or (T, Cin, *map).
+            None decodes `steps` steps from `hx`.
+        weight_ih: (4C, Cin, *kernel). If None, `input` has 4C channels and is added to the gates.
+        weight_hh: (4C, C, *kernel).
+        bias: (4C,).
+        hx: (h_0, c_0), each (B, C, *map), or (C, *map) if unbatched. None is zero.
+        peephole: (3C,) or (3C, *map), for the gates i, f and o.
+        reverse: Runs from the last step to the first. Each output stays at its own step.
+        gate_order: The order of the gates on the 4C axis, such as "ifog".
+
+    Returns:
+        The output, shaped like `input` with C channels, and (h_n, c_n), shaped like `hx`.
+
+    Example:
+        >>> weight_ih, weight_hh = torch.randn(32, 3, 3, 3), torch.randn(32, 8, 3, 3)
+        >>> output, (h_n, c_n) = conv_lstm(torch.randn(10, 2, 3, 16, 16), weight_ih, weight_hh)
+        >>> output.shape
+        torch.Size([10, 2, 8, 16, 16])
+    """
+    check_weight_hh(weight_hh)
+    map_axes = weight_hh.dim() - 2
+    input, h_0, c_0, mask, steps, batched = to_batch(
+        input, hx, lengths, mask, steps, batch_first, map_axes
+    )
+    weight_ih = None if input is None else weight_ih
+    operands = Operands(input, weight_ih, weight_hh, bias, peephole, h_0, c_0, mask)
+    options = resolve_options(
+        operands,
+        steps,
+        activation=activation,
+        gate_activation=gate_activation,
+        gate_order=gate_order,
+        padding_mode=padding_mode,
+        reverse=bool(reverse),
+        return_sequences=bool(return_sequences),
+        batch_major=bool(batch_first),
+        recompute=bool(recompute),
+    )
+    geometry = resolve_geometry(stride, padding, dilation, map_axes)
+    output, h_n, c_n = run_layer(operands, options, geometry)
+    if not batched:
+        h_n, c_n = h_n.squeeze(0), c_n.squeeze(0)
+    if output is None:
+        return h_n.clone(), (h_n, c_n)
+    return from_time_first(output, batched, batch_first), (h_n, c_n)
+
+
+def conv_lstm_cell(
+    input: Tensor | None,
+    weight_ih: Tensor | None,
+    weight_hh: Tensor,
+    bias: Tensor | None = None,
+    hx: State | None = None,
+    *,
+    peephole: Tensor | None = None,
+    stride: PerAxis = 1,
+    padding: str | PerAxis = "same",
+    dilation: PerAxis = 1,
+    padding_mode: str = "zeros",
+    activation: str = "tanh",
+    gate_activation: str = "sigmoid",
+    gate_order: str = "ifgo",
+) -> State:
+    """Runs one step of :func:`conv_lstm` on `input`, (B, Cin, *map) or (Cin, *map) or None.
+
+    Example:
+        >>> weight_ih, weight_hh = torch.randn(32, 3, 3, 3), torch.randn(32, 8, 3, 3)
+        >>> h, c = conv_lstm_cell(torch.randn(2, 3, 16, 16), weight_ih, weight_hh)
+        >>> h.shape
+        torch.Size([2, 8, 16, 16])
+    """
+    check_weight_hh(weight_hh)
+    map_axes = weight_hh.dim() - 2
+    batched = None
+    if input is None:
+        weight_ih = None
+    else:
+        batched = has_batch_axis("input", input, map_axes, ("batch",))
+        input = input.unsqueeze(0) if batched else input[None, None]
+    h_0, c_0, batched = unpack_state(hx, batched, map_axes)
+    operands = Operands(input, weight_ih, weight_hh, bias, peephole, h_0, c_0, None)
+    options = resolve_options(
+        operands,
+        1,
+        activation=activation,
+        gate_activation=gate_activation,
+        gate_order=gate_order,
+        padding_mode=padding_mode,
+        return_sequences=False,
+    )
+    _, h, c = run_layer(operands, options, resolve_geometry(stride, padding, dilation, map_axes))
+    return (h, c) if batched else (h.squeeze(0), c.squeeze(0))
+
+
+def resolve_options(operands: Operands, steps: int, **settings: Any) -> Options:
+    """Completes `settings` with the back end and the dtypes, which follow from the tensors."""
+    weight_hh, c_0 = operands.weight_hh, operands.c_0
+    device, dtype = weight_hh.device, weight_hh.dtype
+    check_dtype("weight_hh", weight_hh, FLOAT_DTYPES)
+    kind = device.type
+    autocast = dtype != torch.float64 and kind != "meta" and torch.is_autocast_enabled(kind)
+    for name, tensor in zip(Operands._fields, operands[:-1], strict=False):
+        if tensor is not None and getattr(tensor, "dtype", None) != dtype:
+            check_tensor(name, tensor)
+            if autocast:
+                check_dtype(name, tensor, _AUTOCAST_DTYPES)
+            elif name != "c_0" or dtype == torch.float64 or tensor.dtype != torch.float32:
+                raise TypeError(f"{name}: expected the weights' dtype {dtype}, got {tensor.dtype}")
+    if autocast:
+        dtype, cell_dtype = torch.get_autocast_dtype(kind), torch.float32
+    else:
+        cell_dtype = dtype if c_0 is None else c_0.dtype
+    return Options(choose_backend(device), steps, dtype, cell_dtype, **settings)

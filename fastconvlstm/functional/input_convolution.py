@@ -1,0 +1,138 @@
+"""Input convolutions that are strided, dilated or not "same": torch runs them ahead of the op."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from fastconvlstm.functional.sequences import join
+from fastconvlstm.ops.arguments import check_choice, check_tensor, per_axis
+from fastconvlstm.ops.convlstm import op
+from fastconvlstm.ops.convlstm.checks import check_input, check_margin, check_names
+from fastconvlstm.ops.convlstm.convolution import Margins, convolve, same_margins
+from fastconvlstm.ops.convlstm.problem import Operands, Options, Results
+from fastconvlstm.ops.convlstm.recompute import SPAN, span_call, span_slices
+
+# Steps run at once where only the last state is wanted: few enough to bound the memory, and enough
+# to spread the cost of preparing the weights.
+INFERENCE_SPAN = 16
+
+PerAxis = int | tuple[int, ...] | list[int]
+
+
+class Geometry(NamedTuple):
+    stride: tuple[int, ...]
+    padding: str | tuple[int, ...]  # "same", or the padding on both sides of each axis.
+    dilation: tuple[int, ...]
+
+
+def resolve_geometry(stride: Any, padding: Any, dilation: Any, map_axes: int) -> Geometry | None:
+    """Checks the three options. Gives None for the convolution that the op itself runs."""
+    if isinstance(padding, str):
+        if padding == "same" and type(stride) is type(dilation) is int and stride == dilation == 1:
+            return None
+        check_choice("padding", padding, ("same", "valid"))
+        padding = (0,) * map_axes if padding == "valid" else padding
+    else:
+        padding = per_axis("padding", padding, map_axes, least=0)
+    stride = per_axis("stride", stride, map_axes)
+    dilation = per_axis("dilation", dilation, map_axes)
+    if padding == "same" and stride == dilation == (1,) * map_axes:
+        return None
+    return Geometry(stride, padding, dilation)
+
+
+def run_layer(operands: Operands, options: Options, geometry: Geometry | None) -> Results:
+    """Runs the op, with `geometry` on its input convolution."""
+    input, weight_ih, weight_hh = operands[:3]
+    if geometry is None or input is None or weight_ih is None:
+        return op.conv_lstm(operands, options)
+    margins = _margins(input, weight_ih, weight_hh, geometry, options)
+    is_dense = geometry.stride == geometry.dilation == (1,) * len(margins)
+    if is_dense and margins == same_margins(weight_hh.shape[2:]):
+        return op.conv_lstm(operands, options)
+
+    # The convolved input is four times the size of the output, so it is best not made whole.
+    # A captured graph has no choice, since a loop over spans would fix its number of steps.
+    whole = torch.compiler.is_compiling() or options.backend == "reference"
+    if not op.needs_gradients(operands):
+        length = INFERENCE_SPAN
+        whole = torch.compiler.is_compiling()
+    elif options.recompute:
+        length = SPAN
+    else:
+        whole = True
+    if whole or options.steps <= length:
+        return _convolve_and_run(operands, options, geometry, margins)
+
+    span_options = options._replace(cell_dtype=options.accumulator_dtype, recompute=False)
+    outputs, state = [], None
+    spans = span_slices(options.steps, length, False)
+    parts = list(zip(spans, input.split(length), strict=True))  # One backward node, unlike slices.
+    for span, frames in parts[::-1] if options.reverse else parts:
+        part, part_options = span_call(operands._replace(input=None), span_options, span, state)
+        call = (part._replace(input=frames), part_options, geometry, margins)
+        if op.needs_gradients(operands):
+            results = checkpoint(
+                _convolve_and_run, *call, use_reentrant=False, preserve_rng_state=False
+            )
+        else:
+            results = _convolve_and_run(*call)
+        outputs.append(results.output)
+        state = results.h_n, results.c_n
+    output = None
+    if options.return_sequences:
+        output = join(outputs[::-1] if options.reverse else outputs, 0, options.batch_major)
+    return Results(output, results.h_n, results.c_n.to(options.cell_dtype))
+
+
+def _margins(
+    input: Tensor, weight_ih: Tensor, weight_hh: Tensor, geometry: Geometry, options: Options
+) -> Margins:
+    """Checks the input convolution, and gives its padding."""
+    check_names(options.activation, options.gate_activation, options.padding_mode)
+    check_tensor("input", input, weight_hh.device)
+    check_tensor("weight_ih", weight_ih, weight_hh.device)
+    check_input(input, weight_ih, weight_hh)
+    margins = []
+    for axis, (size, kernel) in enumerate(zip(input.shape[3:], weight_ih.shape[2:], strict=True)):
+        stride, reach = geometry.stride[axis], (kernel - 1) * geometry.dilation[axis] + 1
+        if isinstance(geometry.padding, str):
+            # As in Keras: just enough for ceil(size / stride) positions, with more at the end.
+            total = max(reach - 1 - (size - 1) % stride, 0)
+        else:
+            total = 2 * geometry.padding[axis]
+        before = total // 2
+        check_margin(options.padding_mode, size, total - before)
+        if size + total < reach:
+            raise ValueError(
+                f"input: expected a map of at least {reach - total} on axis {axis} for this kernel "
+                f"size, padding and dilation, got {tuple(input.shape[3:])}"
+            )
+        margins.append((before, total - before))
+    return margins
+
+
+def _convolve_and_run(
+    operands: Operands, options: Options, geometry: Geometry, margins: Margins
+) -> Results:
+    input, weight_ih, mask = operands.input, operands.weight_ih, operands.mask
+    assert input is not None
+    assert weight_ih is not None
+    if mask is not None:
+        input = torch.where(mask.reshape(*mask.shape, *(1,) * (input.dim() - 2)), input, 0)
+    if options.batch_major:
+        input = input.transpose(0, 1)
+    convolved = convolve(
+        input.flatten(0, 1).to(options.dtype),
+        weight_ih.to(options.dtype),
+        margins,
+        options.padding_mode,
+        geometry.stride,
+        geometry.dilation,
+    )
+    convolved = convolved.unflatten(0, input.shape[:2])
+    if options.batch_major:
+        convolved = convolved.transpose(0, 1)
+    return op.conv_lstm(operands._replace(input=convolved, weight_ih=None), options)
