@@ -1,0 +1,54 @@
+import importlib.util
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+HAS_GPU = torch.cuda.is_available()
+if not HAS_GPU:
+    os.environ.setdefault("TRITON_INTERPRET", "1")  # Read when a kernel is defined.
+os.environ.setdefault("KERAS_BACKEND", "torch")
+
+pytest.register_assert_rewrite("tests.ops.convlstm.cases")
+
+import fastconvlstm  # noqa: E402
+
+needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs triton")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not HAS_GPU:
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def _seed_and_poison():
+    """Seeds torch, and fills fresh buffers with NaN, so that a value never written shows."""
+    torch.manual_seed(0)
+    # The public switch would also import and reconfigure the compiler.
+    torch._C._set_deterministic_algorithms(True, warn_only=True)
+    torch.backends.cudnn.allow_tf32 = False
+    yield
+    torch._C._set_deterministic_algorithms(False, warn_only=False)
+
+
+@pytest.fixture(params=["reference", "cpu", pytest.param("triton", marks=needs_triton)])
+def backend(request):
+    """Runs the test once on each back end, which is forced while it runs. Gives its name."""
+    with fastconvlstm.backend(request.param):
+        yield request.param
+
+
+@pytest.fixture
+def device(backend):
+    """Where the tensors of `backend` live. Without a GPU, Triton is interpreted on the CPU."""
+    return torch.device("cuda" if backend == "triton" and HAS_GPU else "cpu")
+
+
+@pytest.fixture(scope="session")
+def data_folder():
+    folder = os.environ.get("FASTCONVLSTM_DATA")
+    if not folder or not Path(folder).is_dir():
+        pytest.skip("needs the data sets in the folder that FASTCONVLSTM_DATA names")
+    return Path(folder)
