@@ -29,5 +29,7 @@ def as_array(tensor: Tensor | None) -> np.ndarray | None:
     """Views a CPU tensor as an array. Only a misaligned tensor is copied, and so never an output."""
     if tensor is None:
         return None
-    array = tensor.numpy(force=True)
+    # Through DLPack, because `numpy` forbids ever resizing its tensor's storage, which FSDP does.
+    exported = torch._C._to_dlpack(tensor.resolve_neg() if tensor.is_neg() else tensor)
+    array = torch._C._from_dlpack(exported).numpy()
     return array if array.flags.aligned else array.copy()
