@@ -1,0 +1,1 @@
+"""The ConvLSTM contenders, which several suites share."""

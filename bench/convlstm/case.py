@@ -1,0 +1,112 @@
+"""One ConvLSTM job: its sizes, its options, and the seeded data that every contender gets."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import fastconvlstm
+from bench.registry import Call
+
+INFERENCE, TRAINING = MODES = ("inference", "training")
+
+
+@dataclass(frozen=True)
+class Case:
+    """Sizes, then what differs from a plain layer.
+
+    Attributes:
+        size: The map, with one to three axes.
+        interface: "layer" for a whole sequence, "cell" for a call a step, or "compat".
+        options: Keywords of the layer's constructor.
+        call_option: "lengths", "mask" or "steps", to pass that keyword at the call.
+        autocast: The autocast dtype, if any.
+    """
+
+    batch: int
+    steps: int
+    in_channels: int
+    hidden_channels: int
+    size: tuple[int, ...]
+    kernel: int
+    interface: str = "layer"
+    options: dict[str, Any] = field(default_factory=dict)
+    call_option: str | None = None
+    autocast: torch.dtype | None = None
+    device: str = "cpu"
+
+    def describe(self) -> str:
+        return (
+            f"B={self.batch} T={self.steps} C={self.in_channels}>{self.hidden_channels} "
+            f"{'x'.join(map(str, self.size))} k={self.kernel}"
+        )
+
+    def flops(self, mode: str) -> float:
+        """Counts the direct convolution of a plain layer. Its backward pass takes two more."""
+        positions = self.batch * self.steps * math.prod(self.size)
+        taps = self.kernel ** len(self.size) * (self.in_channels + self.hidden_channels)
+        return 2.0 * positions * taps * 4 * self.hidden_channels * (3 if mode == TRAINING else 1)
+
+    def random(self, *shape: int, seed: int) -> Tensor:
+        generator = torch.Generator(self.device).manual_seed(seed)
+        return torch.randn(shape, generator=generator, device=self.device)
+
+    def frames(self) -> Tensor:
+        """The input, (T, B, C, *size) and contiguous."""
+        return self.random(self.steps, self.batch, self.in_channels, *self.size, seed=1)
+
+    def module(self, kind: str = "") -> nn.Module:
+        """Our layer, or our cell if `kind` is "Cell". Every contender starts from its weights."""
+        suffix = {1: "1d", 2: "", 3: "3d"}[len(self.size)]
+        make = getattr(fastconvlstm, f"ConvLSTM{kind}{suffix}")
+        torch.manual_seed(0)
+        module = make(self.in_channels, self.hidden_channels, self.kernel, **self.options)
+        return module.to(self.device)
+
+    def joined_weights(self) -> tuple[Tensor, Tensor]:
+        """The weight and the bias of the one convolution over the input and the hidden state."""
+        weight_ih, weight_hh, bias = (weight.detach() for weight in self.module().parameters())
+        return torch.cat([weight_ih, weight_hh], 1), bias
+
+
+def as_call(
+    case: Case,
+    mode: str,
+    forward: Callable[[Tensor], Sequence[Tensor]],
+    parameters: Sequence[Tensor],
+    arrange: Callable[[Sequence[Tensor]], Sequence[Tensor]] = tuple,
+) -> Call:
+    """Makes the timed call from `forward`, which maps the frames to a list of outputs.
+
+    Training sends a random gradient into each output, and takes those of the frames and of
+    `parameters`. `arrange` views the latter as our layer's parameters, for the check.
+    """
+    frames = case.frames().requires_grad_(mode == TRAINING)
+    output_gradients: list[Tensor] = []
+
+    def run_forward() -> Sequence[Tensor]:
+        if case.autocast is None:
+            return forward(frames)
+        with torch.autocast(case.device, case.autocast):
+            return forward(frames)
+
+    def infer() -> Sequence[Tensor]:
+        with torch.no_grad():
+            return run_forward()
+
+    def train() -> Sequence[Tensor]:
+        outputs = run_forward()
+        if not output_gradients:
+            output_gradients.extend(
+                case.random(*output.shape, seed=2 + index).to(output.dtype)
+                for index, output in enumerate(outputs)
+            )
+        frames_gradient, *gradients = torch.autograd.grad(
+            outputs, [frames, *parameters], output_gradients
+        )
+        return [*outputs, frames_gradient, *arrange(gradients)]
+
+    return train if mode == TRAINING else infer

@@ -1,0 +1,97 @@
+"""What there is to measure. Each module of `bench.suites` is a suite, and defines `SUITE`."""
+
+import importlib
+import pkgutil
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from torch import Tensor
+
+from bench import suites
+from bench.report import OURS, Report, Result
+from bench.tables import Columns, speed_tables
+
+# One whole public call. It returns the tensors to check, in the same order for every contender.
+Call = Callable[[], Sequence[Tensor]]
+# Makes a contender's own inputs and weights from a fixed seed. It is not timed.
+Builder = Callable[[], Call]
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What the command line tells the suites."""
+
+    device: str = "cpu"
+    seed: int = 0
+    count: int = 100
+    max_gflop: float = 4.0
+
+
+@dataclass(frozen=True)
+class Workload:
+    """One job, and the contenders that do it.
+
+    Attributes:
+        mode: Such as "inference" or "training". Each mode gets its own table and mean.
+        contenders: Ours, under the name `report.OURS`, and the peers. All results are checked
+            against the first peer's.
+        shape: The sizes, in words, for the table.
+        flops: Floating-point operations of one call done directly, or 0 for no such column.
+        tolerance: The largest relative L2 difference allowed in any result.
+        in_mean: Whether the workload counts in the geometric mean.
+    """
+
+    name: str
+    mode: str
+    contenders: Mapping[str, Builder]
+    shape: str = ""
+    flops: float = 0.0
+    tolerance: float = 1e-4
+    in_mean: bool = True
+
+    def without(self, is_unwanted: Callable[[str], bool]) -> "Workload":
+        """Leaves out some peers, but never the first, which the results are checked against."""
+        needed = {OURS, next(name for name in self.contenders if name != OURS)}
+        kept = {
+            name: build
+            for name, build in self.contenders.items()
+            if name in needed or not is_unwanted(name)
+        }
+        return replace(self, contenders=kept)
+
+
+@dataclass(frozen=True)
+class Suite:
+    """Workloads that share a report.
+
+    Attributes:
+        workloads: Lists them, cheaply: the builders do the work.
+        devices: The device types that it runs on.
+        threads: The CPU thread counts that it runs at, unless the command line names others.
+        seconds: The time to spend on the rounds of one workload, beyond the fewest allowed.
+        columns: Extra columns of the tables, by heading.
+        tables: Lays out the results, given those columns.
+    """
+
+    workloads: Callable[[Settings], Iterable[Workload]]
+    devices: tuple[str, ...] = ("cpu",)
+    threads: tuple[int, ...] = (1, 2)
+    seconds: float = 1.5
+    columns: Columns = field(default_factory=dict)
+    tables: Callable[[Sequence[Result], Columns], str] = speed_tables
+
+
+def suite_names() -> list[str]:
+    return [module.name for module in pkgutil.iter_modules(suites.__path__)]
+
+
+def load_suite(name: str) -> Suite:
+    return importlib.import_module(f"{suites.__name__}.{name}").SUITE
+
+
+def render(report: Report) -> str:
+    """Gives a report's tables in Markdown, with the command and the machine."""
+    suite = load_suite(report.suite)
+    return (
+        f"{suite.tables(report.results, suite.columns)}\n\n`{report.command}` on {report.machine}."
+    )

@@ -1,0 +1,1 @@
+"""One module a suite, named after it. `bench.registry` says what a module defines."""
