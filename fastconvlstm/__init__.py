@@ -8,6 +8,7 @@ from fastconvlstm.nn import (
     ConvLSTMCell,
     ConvLSTMCell1d,
     ConvLSTMCell3d,
+    TreeCRF,
 )
 from fastconvlstm.ops.backends import backend
 
@@ -18,6 +19,7 @@ __all__ = [
     "ConvLSTMCell",
     "ConvLSTMCell1d",
     "ConvLSTMCell3d",
+    "TreeCRF",
     "backend",
     "functional",
 ]

@@ -2,6 +2,7 @@
 
 from fastconvlstm.nn.convlstm import ConvLSTM, ConvLSTM1d, ConvLSTM3d
 from fastconvlstm.nn.convlstm_cell import ConvLSTMCell, ConvLSTMCell1d, ConvLSTMCell3d
+from fastconvlstm.nn.tree_crf import TreeCRF
 
 __all__ = [
     "ConvLSTM",
@@ -10,4 +11,5 @@ __all__ = [
     "ConvLSTMCell",
     "ConvLSTMCell1d",
     "ConvLSTMCell3d",
+    "TreeCRF",
 ]

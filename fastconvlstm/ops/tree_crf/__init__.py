@@ -1,0 +1,1 @@
+"""Exact inference in a conditional random field over a given forest."""
