@@ -1,0 +1,106 @@
+"""Pretrained image networks without their classifiers. They need ``fastconvlstm[video]``."""
+
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from fastconvlstm.data.files import DataError, check_file
+
+# "imagenet" for the published weights, a file of the whole network's weights, or None for random.
+Weights = str | os.PathLike[str] | None
+
+
+class Backbone(NamedTuple):
+    network: nn.Module  # images (N, 3, H, W) to maps (N, C, h, w), or to vectors (N, C)
+    mean: tuple[float, ...]  # of the RGB values in [0, 1] that it was trained on
+    std: tuple[float, ...]
+
+
+def build_backbone(
+    name: str, weights: Weights, image_size: tuple[int, int], stage: int, vectors: bool
+) -> Backbone:
+    """Builds torchvision's "alexnet", or a timm model up to its `stage` (-1 is the last).
+
+    Raises:
+        DataError: If the weights cannot be had, or do not fit the network.
+    """
+    if weights not in (None, "imagenet"):
+        check_file(Path(weights))
+    if name == "alexnet":
+        return _alexnet(weights, vectors)
+    return _timm_model(name, weights, image_size, stage, vectors)
+
+
+def _alexnet(weights: Weights, vectors: bool) -> Backbone:
+    from timm.models import load_state_dict
+    from torchvision.models import AlexNet_Weights, alexnet
+
+    published = AlexNet_Weights.IMAGENET1K_V1
+    network = alexnet()
+    try:
+        if weights == "imagenet":
+            network.load_state_dict(published.get_state_dict(check_hash=True, weights_only=True))
+        elif weights is not None:
+            network.load_state_dict(load_state_dict(os.fspath(weights)))
+    except Exception as error:
+        raise _no_weights("alexnet", weights, error) from error
+    layers = list(network.features)
+    if vectors:
+        layers += [network.avgpool, nn.Flatten(), *network.classifier[:3]]  # up to fc6 and its ReLU
+    transform = published.transforms()
+    return Backbone(nn.Sequential(*layers), tuple(transform.mean), tuple(transform.std))
+
+
+def _timm_model(
+    name: str, weights: Weights, image_size: tuple[int, int], stage: int, vectors: bool
+) -> Backbone:
+    import timm
+
+    if not timm.is_model(name):
+        raise ValueError(f"backbone: expected 'alexnet' or a model of timm, got {name!r}")
+    try:
+        published = timm.get_pretrained_cfg(name)
+        size = {"img_size": image_size} if published and published.fixed_input_size else {}
+        # The whole model is built and cut afterwards: with features_only, timm would let a file
+        # with missing weights pass.
+        network = timm.create_model(
+            name,
+            pretrained=weights is not None,
+            pretrained_cfg_overlay={} if weights in (None, "imagenet") else {"file": str(weights)},
+            num_classes=0,
+            **size,
+        )
+    except Exception as error:
+        raise _no_weights(name, weights, error) from error
+    if not hasattr(network, "prune_intermediate_layers"):
+        raise ValueError(f"backbone: expected a model whose maps timm can give, got {name!r}")
+    config = network.pretrained_cfg
+    return Backbone(_TimmStage(network, stage, vectors), config["mean"], config["std"])
+
+
+class _TimmStage(nn.Module):
+    def __init__(self, network: nn.Module, stage: int, vectors: bool) -> None:
+        super().__init__()
+        self.network, self.vectors = network, vectors
+        try:
+            self.stages = network.prune_intermediate_layers([stage], prune_norm=True)  # type: ignore[operator]
+        except AssertionError as error:
+            raise ValueError(f"backbone_stage: {error}") from None
+
+    def forward(self, images: Tensor) -> Tensor:
+        (maps,) = self.network.forward_intermediates(  # type: ignore[operator]
+            images, indices=self.stages, stop_early=True, intermediates_only=True
+        )
+        return maps.mean((2, 3)) if self.vectors else maps
+
+
+def _no_weights(name: str, weights: Weights, error: Exception) -> DataError:
+    cause = " ".join(str(error).split())[:200]
+    if weights == "imagenet":
+        return DataError(
+            f"the ImageNet weights of {name} cannot be had ({cause}); give a file of them as the "
+            "backbone's weights"
+        )
+    return DataError(f"{weights}: expected the weights of {name}: {cause}")

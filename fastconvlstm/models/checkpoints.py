@@ -1,0 +1,70 @@
+"""One file that holds a model's architecture and weights."""
+
+import os
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+
+from fastconvlstm.data.files import DataError, check_file
+from fastconvlstm.models.events import EventModel
+from fastconvlstm.models.interactions import InteractionModel
+
+FORMAT_VERSION = 1
+CHECKPOINT = "checkpoint.pt"
+
+Model = EventModel | InteractionModel
+_Kind = TypeVar("_Kind", EventModel, InteractionModel)
+# Checkpoints store these names, so they never change.
+_ARCHITECTURES: dict[str, type[Model]] = {"events": EventModel, "interactions": InteractionModel}
+
+
+def checkpoint_of(model: Model) -> dict[str, Any]:
+    """What to give `torch.save` so that `load_model` can rebuild `model`. It may hold more."""
+    return {
+        "format_version": FORMAT_VERSION,
+        "architecture": next(
+            name for name, kind in _ARCHITECTURES.items() if isinstance(model, kind)
+        ),
+        "config": model.config,
+        "weights": model.state_dict(),
+    }
+
+
+def read_checkpoint(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """Reads a checkpoint onto the CPU with ``weights_only=True``, and checks its format."""
+    path = Path(path)
+    check_file(path)
+    try:
+        checkpoint = torch.load(path, map_location="cpu", weights_only=True)
+    except Exception as error:  # torch raises a dozen kinds, depending on where a file is broken
+        raise DataError(f"{path}: expected a whole checkpoint, but it cannot be read") from error
+    if not isinstance(checkpoint, dict) or "format_version" not in checkpoint:
+        raise DataError(f"{path}: expected a fastconvlstm checkpoint, got another kind of file")
+    if checkpoint["format_version"] != FORMAT_VERSION:
+        raise DataError(
+            f"{path}: expected format version {FORMAT_VERSION}, got "
+            f"{checkpoint['format_version']!r}; a newer fastconvlstm may read it"
+        )
+    return checkpoint
+
+
+def load_model(path: str | os.PathLike[str], kind: type[_Kind]) -> _Kind:
+    """Rebuilds a model of the class `kind` from its checkpoint alone, on the CPU, for evaluation.
+
+    `path` may also be a folder that holds ``checkpoint.pt``.
+
+    Example:
+        >>> torch.save(checkpoint_of(EventModel()), "checkpoint.pt")
+        >>> model = load_model("checkpoint.pt", EventModel)
+    """
+    path = Path(path, CHECKPOINT) if Path(path).is_dir() else path
+    checkpoint = read_checkpoint(path)
+    if _ARCHITECTURES.get(checkpoint["architecture"]) is not kind:
+        raise DataError(
+            f"{path}: expected a checkpoint of {kind.__name__}, got one of a model of "
+            f"{checkpoint['architecture']}"
+        )
+    model = kind(**checkpoint["config"])
+    model.load_state_dict(checkpoint["weights"])
+    return model.eval()

@@ -1,0 +1,131 @@
+"""Do and Pustejovsky's model: a window of motion capture to a tuple that describes the event."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fastconvlstm.data import event_tuples
+from fastconvlstm.data.ecat import COORDINATES
+from fastconvlstm.data.event_tuples import LOCATIVE, SLOT_SIZES, SUBJECT
+from fastconvlstm.models.event_features import relative_features
+from fastconvlstm.nn import TreeCRF
+from fastconvlstm.ops.arguments import check_choice, check_count, check_tensor
+
+# The Locative is the root. Subject, Object and Preposition hang from it, the Verb from the Subject.
+PARENTS = (LOCATIVE, LOCATIVE, -1, SUBJECT, LOCATIVE)
+
+
+class EventModel(nn.Module):
+    """A linear layer, an LSTM for each slot of the tuple, and a tree CRF over the slots.
+
+    Args:
+        hidden_size: Units of the linear layer and of each LSTM. The paper has 200.
+        features: ``"relative"`` for offsets, distances and velocities, or ``"raw"`` for the
+            coordinates as they are, as in the paper.
+        crf: Without it the slots are scored independently (the paper's LSTM-I and LSTM-W).
+        only_valid: `decode` returns the best of the valid tuples. The paper's returns the best
+            of all.
+        dropout: On each LSTM's last output.
+
+    Example:
+        >>> model = EventModel()
+        >>> windows, labels = torch.randn(8, 20, 63), torch.zeros(8, 5, dtype=torch.int64)
+        >>> model.loss(windows, labels).backward()
+        >>> model.eval().decode(windows).shape
+        torch.Size([8, 5])
+    """
+
+    feature_mean: Tensor
+    feature_std: Tensor
+    valid_tuples: Tensor
+
+    def __init__(
+        self,
+        hidden_size: int = 64,
+        *,
+        features: str = "relative",
+        crf: bool = True,
+        only_valid: bool = True,
+        dropout: float = 0.2,
+    ) -> None:
+        super().__init__()
+        check_count("hidden_size", hidden_size)
+        check_choice("features", features, ("relative", "raw"))
+        self.config: dict[str, Any] = {
+            "hidden_size": hidden_size,
+            "features": features,
+            "crf": crf,
+            "only_valid": only_valid,
+            "dropout": dropout,
+        }
+        feature_count = self._features(torch.ones(1, 1, COORDINATES)).shape[-1]
+        self.register_buffer("feature_mean", torch.zeros(feature_count))
+        self.register_buffer("feature_std", torch.ones(feature_count))
+        self.register_buffer("valid_tuples", event_tuples.valid_tuples(), persistent=False)
+        self.projection = nn.Linear(feature_count, hidden_size)
+        self.lstms = nn.ModuleList(nn.LSTM(hidden_size, hidden_size) for _ in SLOT_SIZES)
+        self.dropout = nn.Dropout(dropout)
+        self.heads = nn.ModuleList(nn.Linear(hidden_size, size) for size in SLOT_SIZES)
+        self.crf = TreeCRF(list(SLOT_SIZES), list(PARENTS)) if crf else None
+
+    @torch.no_grad()
+    def standardize_by(self, windows: Tensor) -> None:
+        """Scales each feature by its mean and deviation over training `windows` (B, T, 63)."""
+        std, mean = torch.std_mean(self._features(windows), dim=(0, 1), correction=0)
+        self.feature_mean.copy_(mean)
+        self.feature_std.copy_(std.clamp_min(1e-2))
+
+    def forward(self, windows: Tensor) -> Tensor:
+        """Scores each label of each slot: (B, T, 63) to (B, 5, 5), -inf past a slot's labels."""
+        features = (self._features(windows) - self.feature_mean) / self.feature_std
+        inputs = self.projection(features.transpose(0, 1))
+        scores = []
+        for lstm, head in zip(self.lstms, self.heads, strict=True):
+            slot = head(self.dropout(lstm(inputs)[0][-1])).to(features.dtype)
+            scores.append(F.pad(slot, (0, max(SLOT_SIZES) - slot.shape[1]), value=-torch.inf))
+        return torch.stack(scores, dim=1)
+
+    def loss(self, windows: Tensor, labels: Tensor) -> Tensor:
+        """The mean negative log-likelihood of the tuples `labels` (B, 5)."""
+        scores = self(windows)
+        if self.crf is not None:
+            return self.crf(scores, labels)
+        return F.cross_entropy(scores.transpose(1, 2), labels, reduction="sum") / len(labels)
+
+    @torch.no_grad()
+    def decode(self, windows: Tensor) -> Tensor:
+        """The best tuple for each window, (B, 5)."""
+        scores = self(windows)
+        best = scores.argmax(-1) if self.crf is None else self.crf.decode(scores)
+        if self.config["only_valid"]:
+            # The tree's edges cannot express every rule, so max-product may break one.
+            invalid = ~event_tuples.is_valid(best)
+            if invalid.any():
+                best[invalid] = self._best_valid(scores[invalid])
+        return best
+
+    def slot_parameters(self) -> list[list[nn.Parameter]]:
+        """Each slot's own parameters, then the shared layer's. LSTM-I clips each group alone."""
+        slots = zip(self.lstms, self.heads, strict=True)
+        groups = [[*lstm.parameters(), *head.parameters()] for lstm, head in slots]
+        return [*groups, list(self.projection.parameters())]
+
+    def _features(self, windows: Tensor) -> Tensor:
+        check_tensor("windows", windows)
+        if windows.dim() != 3 or windows.shape[1] == 0 or windows.shape[2] != COORDINATES:
+            raise ValueError(
+                f"windows: expected shape (batch, frames, {COORDINATES}), "
+                f"got {tuple(windows.shape)}"
+            )
+        return relative_features(windows) if self.config["features"] == "relative" else windows
+
+    def _best_valid(self, scores: Tensor) -> Tensor:
+        candidates = self.valid_tuples
+        totals = scores[:, torch.arange(len(SLOT_SIZES)), candidates].sum(-1)
+        if self.crf is not None:
+            # With zero emissions, the likelihood is the CRF's part of the score, less a constant.
+            no_emissions = scores.new_zeros(len(candidates), *scores.shape[1:])
+            totals = totals - self.crf(no_emissions, candidates, reduction="none")
+        return candidates[totals.argmax(1)]
