@@ -1,0 +1,104 @@
+"""A whole training step of the paper's video model, from the network as drawn to ours."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from bench.convlstm.case import TRAINING
+from bench.convlstm.plain import PlainCell
+from bench.registry import Call, Settings, Suite, Workload
+from bench.report import OURS, Result
+from bench.tables import Columns, describe_group, format_ratio, format_seconds, markdown_table
+from fastconvlstm.models import InteractionModel
+
+CLASSES, FRAMES, SIDE = 7, 20, 224
+# Each step keeps the changes of the ones before it.
+STEPS = {
+    "as drawn": "Plain PyTorch as the paper draws it: both frames of each pair through AlexNet",
+    "shared": "Each frame through AlexNet once",
+    "channels last": "AlexNet with its channels last",
+    OURS: "Our ConvLSTM kernels: `InteractionModel`",
+}
+
+
+def build(step: str, batch: int, device: str) -> Call:
+    torch.manual_seed(0)
+    classes = [str(index) for index in range(CLASSES)]
+    model = InteractionModel(classes, "alexnet", backbone_weights=None).to(device)
+    frames = torch.randint(256, (batch, FRAMES, 3, SIDE, SIDE), dtype=torch.uint8).to(device)
+    labels = torch.randint(CLASSES, (batch,)).to(device)
+    forward = model if step == OURS else plain_forward(model, step)
+    optimizer = torch.optim.RMSprop(model.parameters(), lr=1e-5)
+    checked = [next(model.backbone.parameters()), *model.head.pair_convolution.parameters()]
+
+    def train() -> Sequence[Tensor]:
+        optimizer.zero_grad()
+        scores = forward(frames)
+        F.cross_entropy(scores, labels).backward()
+        optimizer.step()
+        return [scores, *(weight.grad for weight in checked if weight.grad is not None)]
+
+    return train
+
+
+def plain_forward(model: InteractionModel, step: str) -> Callable[[Tensor], Tensor]:
+    """Swaps the model's ConvLSTM for a plain cell with the same weights, and runs the rest."""
+    head = model.head
+    weight_ih, weight_hh, bias = (weight.detach() for weight in head.convlstm.parameters())
+    cell = PlainCell(torch.cat([weight_ih, weight_hh], 1), bias)
+    head.add_module("convlstm", cell)
+
+    def forward(frames: Tensor) -> Tensor:
+        if step == "channels last":
+            features = model.features(frames)
+        else:
+            images = (frames - model.input_mean[:, None, None]) / model.input_std[:, None, None]
+            if step == "as drawn":
+                images = torch.stack([images[:, :-1], images[:, 1:]], dim=2)
+            features = model.backbone(images.flatten(0, -4)).unflatten(0, images.shape[:-3])
+        if step == "as drawn":
+            pairs = head.pair_convolution(features.flatten(0, 1).transpose(1, 2))
+            pairs = pairs.squeeze(2).unflatten(0, features.shape[:2]).unbind(1)
+        else:
+            pairs = head.pair_convolution(features.transpose(1, 2)).unbind(2)
+        hidden = memory = torch.zeros_like(pairs[0])
+        for pair in pairs:
+            hidden, memory = cell(pair, hidden, memory)
+        return head.classifier(hidden).mean((2, 3))
+
+    return forward
+
+
+def workloads(settings: Settings) -> Iterator[Workload]:
+    # On two cores the paper's batch of 12 takes minutes, so the CPU runs a third of it.
+    batch = 4 if settings.device == "cpu" else 12
+    contenders = {step: partial(build, step, batch, settings.device) for step in STEPS}
+    shape = f"B={batch} T={FRAMES} {SIDE}x{SIDE}"
+    # Rounding flips a few ReLUs and maxima, which moves the gradients; a GPU adds TF32's error.
+    tolerance = 5e-3 if settings.device == "cpu" else 5e-2
+    yield Workload("alexnet", TRAINING, contenders, shape, tolerance=tolerance)
+
+
+def tables(results: Sequence[Result], columns: Columns) -> str:
+    sections = []
+    for result in results:
+        steps = [step for step in STEPS if step in result.seconds]
+        rows = [
+            {
+                "Network": STEPS[step],
+                "Step": format_seconds(result.seconds[step]),
+                "Gain": format_ratio(result.seconds[before] / result.seconds[step]),
+                "In all": format_ratio(result.seconds[steps[0]] / result.seconds[step]),
+            }
+            for before, step in itertools.pairwise([steps[0], *steps])
+        ]
+        title = f"{describe_group(result.mode, result.threads)}, {result.shape}"
+        sections.append(f"**{title}**\n\n{markdown_table(rows)}")
+    return "\n\n".join(sections)
+
+
+SUITE = Suite(workloads, devices=("cpu", "cuda"), threads=(2,), tables=tables)
