@@ -36,6 +36,7 @@ PYBIND11_MODULE(_native, module) {
   module.def("targets", fcl::runnable_targets);
   module.def("target", [] { return fcl::target_name(fcl::active_target()); });
   module.def("set_target", fcl::set_target);
+  module.def("has_bfloat16_matrix_unit", fcl::has_bfloat16_matrix_unit);
   module.def("set_parallel_for", [](std::uintptr_t address) {
     fcl::set_parallel_for(reinterpret_cast<fcl::ParallelFor>(address));
   });

@@ -5,6 +5,10 @@
 #include <stdexcept>
 #include <string_view>
 
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
+
 namespace fcl {
 namespace {
 
@@ -44,6 +48,15 @@ bool target_runs_here(int target) {
 int active_target() { return chosen_target(); }
 
 void set_active_target(int target) { chosen_target() = target; }
+
+bool has_bfloat16_matrix_unit() {
+#if defined(__x86_64__)
+  unsigned eax, ebx, ecx, edx;
+  return __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) && (edx >> 22 & 1);
+#else
+  return false;
+#endif
+}
 
 void set_parallel_for(ParallelFor function) { host_parallel_for = function; }
 

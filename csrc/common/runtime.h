@@ -21,6 +21,9 @@ bool target_runs_here(int target);
 int active_target();
 void set_active_target(int target);
 
+// Whether the CPU has Intel's AMX for bfloat16.
+bool has_bfloat16_matrix_unit();
+
 using RangeFunction = void (*)(Index begin, Index end, void* context);
 using ParallelFor = std::int32_t (*)(Index begin, Index end, Index grain, RangeFunction, void*);
 

@@ -1,0 +1,329 @@
+// The backward pass, the forward pass transposed. For each step and each wave of tiles:
+// differentiate the gates and transform their gradients; multiply by the weights and transform back
+// to patches; add the overlapping patches to the frame's gradient. The transformed gradients and
+// frames stay in a history until there are enough for the weight gradient.
+#pragma once
+
+#include "convlstm/gates.h"
+#include "convlstm/weight_gradient.h"
+
+namespace fcl::FCL_TARGET {
+
+class Backward {
+ public:
+  Backward(const Layer& layer, const Plan& plan, const ResultGradients& incoming,
+           const Gradients& gradients, Workspace& workspace)
+      : layer_(layer),
+        plan_(plan),
+        incoming_(incoming),
+        gradients_(gradients),
+        engine_(layer, plan, workspace),
+        planes_(engine_.hidden_planes),
+        weight_gradient_(engine_, gradients, workspace),
+        input_(workspace, gradients.weight_ih.data ? layer.batch : 0, engine_.input_planes,
+               layer.pixels),
+        old_hidden_(workspace, gradients.weight_hh.data ? layer.batch : 0, planes_, layer.pixels),
+        first_cell_(workspace, layer.batch, planes_, layer.pixels),
+        grad_hidden_(workspace, layer.batch, planes_, layer.pixels),
+        grad_cell_(workspace, layer.batch, planes_, layer.pixels),
+        grad_frame_(workspace, layer.batch,
+                    planes_ + (gradients.input.data ? engine_.input_planes : 0), layer.pixels),
+        grad_convolved_(workspace, gradients.convolved_input.data ? layer.batch : 0,
+                        kGates * planes_, layer.pixels),
+        grad_peepholes_(workspace, gradients.peephole.data ? layer.batch : 0, kPeepholes * planes_,
+                        layer.pixels),
+        bias_sums_(allocate<double>(workspace, engine_.max_tile_shares() * planes_ * kBlockFloats)),
+        previous_step_(allocate<Index>(workspace, layer.batch)),
+        frames_(workspace, plan.points, plan.history_rows,
+                weight_gradient_.planes().size() ? engine_.frame_channels : 0, kGradientChunk),
+        grad_gates_(workspace, plan.points, plan.history_rows, planes_ * kBlockFloats, plan.chunk),
+        weights_(engine_, workspace, true, grad_frame_.count()),
+        patches_(allocate<float>(workspace,
+                                 weights_.blocks() * plan.wave_rows * plan.points * kBlockFloats)),
+        from_outputs_(Transform::of<&Winograd::output, Direction::kToPoints>(layer, plan)),
+        to_patch_(Transform::of<&Winograd::data, Direction::kFromPoints>(layer, plan)) {}
+
+  void run() {
+    read_final_gradients();
+    Index history = 0;
+    for (Index turn = layer_.steps - 1; turn >= 0; --turn) {
+      const Index step = engine_.step_at(turn), tiles = engine_.begin_step(step);
+      const bool skip_hidden = turn == 0 && !gradients_.h_0.data;
+      const Range blocks{!skip_hidden            ? 0
+                         : gradients_.input.data ? planes_ / kBlockVectors
+                                                 : weights_.blocks(),
+                         weights_.blocks()};
+      read_step(turn);
+      for (Index first = 0; first < tiles; first += plan_.wave_rows) {
+        const Range wave{first, min(first + plan_.wave_rows, tiles)};
+        if (history + wave.size() > plan_.history_rows) {
+          weight_gradient_.add(frames_, grad_gates_, history);
+          history = 0;
+        }
+        transform_wave(step, wave, history);
+        multiply(wave, history, blocks);
+        add_patches(wave, blocks);
+        history += wave.size();
+      }
+      write_input_gradient(step);
+    }
+    weight_gradient_.add(frames_, grad_gates_, history);
+    weight_gradient_.finish();
+    write_initial_gradients();
+    write_bias_gradient();
+  }
+
+ private:
+  static constexpr Index kNoStep = -1;
+  static constexpr Index kRecordFloats = kSavedValues * kLanes;
+
+  void read_final_gradients() {
+    __builtin_memset(bias_sums_, 0,
+                     engine_.max_tile_shares() * planes_ * kBlockFloats * sizeof(double));
+    engine_.for_each_run([&](Index sample, Range pixels) {
+      first_cell_.read(sample, pixels, frame_of(layer_.c_0, sample));
+      grad_frame_.read(sample, pixels, frame_of(incoming_.h_n, sample));
+      grad_cell_.read(sample, pixels, frame_of(incoming_.c_n, sample));
+      if (gradients_.peephole.data) grad_peepholes_.clear(sample, pixels);
+    });
+  }
+
+  // Gathers the gradient of this step's h, and rebuilds the frame that the step read.
+  void read_step(Index turn) {
+    const Index step = engine_.step_at(turn);
+    for (Index sample = 0; sample < layer_.batch; ++sample) {
+      if (!engine_.has_frame(step, sample)) continue;
+      Index earlier = turn - 1;
+      while (earlier >= 0 && !engine_.has_frame(engine_.step_at(earlier), sample)) --earlier;
+      previous_step_[sample] = earlier < 0 ? kNoStep : engine_.step_at(earlier);
+    }
+    engine_.for_each_run([&](Index sample, Range pixels) {
+      if (!engine_.has_frame(step, sample)) return;
+      grad_hidden_.read(sample, pixels, frame_of(incoming_.output, step, sample));
+      for (Index plane = 0; plane < planes_; ++plane) {
+        float* total = grad_hidden_.at(sample, plane);
+        const float* carried = grad_frame_.at(sample, plane);
+        for (Index offset = pixels.begin * kLanes; offset < pixels.end * kLanes; offset += kLanes) {
+          store(total + offset, load(total + offset) + load(carried + offset));
+        }
+      }
+      grad_frame_.clear(sample, pixels);
+      if (gradients_.weight_ih.data)
+        input_.read(sample, pixels, frame_of(layer_.input, step, sample));
+      if (gradients_.weight_hh.data) rebuild_old_hidden(sample, pixels);
+    });
+  }
+
+  // From the saved gates, not from the output, which the caller may have changed or never kept.
+  void rebuild_old_hidden(Index sample, Range pixels) const {
+    const Index step = previous_step_[sample];
+    if (step == kNoStep) return old_hidden_.read(sample, pixels, frame_of(layer_.h_0, sample));
+    with_gates(layer_.gates, false, [&](const auto gates) {
+      for (Index plane = 0; plane < planes_; ++plane) {
+        const float* saved = incoming_.saved + engine_.saved_offset(step, sample, plane);
+        float* hiddens = old_hidden_.at(sample, plane);
+        for (Index pixel = pixels.begin; pixel < pixels.end; ++pixel) {
+          const float* record = saved + pixel * kRecordFloats;
+          store(hiddens + pixel * kLanes,
+                gates.hidden(load(record + kOutputGate * kLanes), load(record + kGates * kLanes)));
+        }
+      }
+    });
+  }
+
+  void transform_wave(Index step, Range wave, Index history) {
+    const auto hidden_of = [&](Index sample) { return old_hidden_.at(sample, 0); };
+    engine_.for_each_share(
+        wave, [&](Index share, Range tiles, Index part, Index parts, Index worker) {
+          const Index first_row = history + tiles.begin - wave.begin;
+          const Range planes = nth_part({0, planes_}, part, parts);
+          with_gates(layer_.gates, layer_.peephole.data != nullptr, [&](const auto& gates) {
+            for (Index plane = planes.begin; plane < planes.end; ++plane) {
+              differentiate_gates(gates, step, tiles, plane, first_row,
+                                  bias_sums_ + (share * planes_ + plane) * kBlockFloats,
+                                  engine_.scratch(worker));
+            }
+          });
+          engine_.transform_frame(tiles, nth_part(weight_gradient_.planes(), part, parts),
+                                  hidden_of, input_, frames_, first_row, worker);
+        });
+  }
+
+  template <class SomeGates>
+  void differentiate_gates(const SomeGates gates, Index step, Range tiles, Index plane,
+                           Index first_row, double* bias_sums, const Scratch& scratch) const {
+    const Index gate_stride = planes_ * grad_cell_.stride();
+    float* row = grad_gates_.at(first_row, plane * kBlockFloats);
+    Floats sums[kGates] = {};
+    engine_.tiling.for_each_tile(tiles, [&](Index, const Tile& tile) FCL_LAMBDA {
+      const Index sample = engine_.sample_of(tile), previous = previous_step_[sample];
+      const float* const saved = incoming_.saved + engine_.saved_offset(step, sample, plane);
+      const Elements<const float> old_cells =
+          previous == kNoStep
+              ? Elements<const float>{first_cell_.at(sample, plane), kLanes}
+              : Elements<const float>{incoming_.saved +
+                                          engine_.saved_offset(previous, sample, plane) +
+                                          kGates * kLanes,
+                                      kRecordFloats};
+      const float* const grad_hiddens = grad_hidden_.at(sample, plane);
+      float* const grad_cells = grad_cell_.at(sample, plane);
+      float* const grad_convolved =
+          gradients_.convolved_input.data ? grad_convolved_.at(sample, plane) : nullptr;
+      float* const outputs = from_outputs_.is_identity() ? row : scratch.elements;
+      if (engine_.tiling.overhangs(tile))
+        __builtin_memset(outputs, 0, engine_.tiling.outputs() * kBlockFloats * sizeof(float));
+      engine_.tiling.for_each_output(tile, [&](Index output, Index pixel) FCL_LAMBDA {
+        const float* record = saved + pixel * kRecordFloats;
+        Floats values[kGates], peepholes[kPeepholes] = {};
+        unroll<kGates>([&](auto gate) FCL_LAMBDA { values[gate] = load(record + gate * kLanes); });
+        if (gates.has_peepholes()) engine_.load_peepholes(plane, pixel, peepholes);
+        Floats grad_cell = load(grad_cells + pixel * kLanes);
+        gates.differentiate(values, load(old_cells.data + pixel * old_cells.stride),
+                            load(record + kGates * kLanes), load(grad_hiddens + pixel * kLanes),
+                            grad_cell, peepholes);
+        store(grad_cells + pixel * kLanes, grad_cell);
+        unroll<kGates>([&](auto gate) FCL_LAMBDA {
+          store(outputs + output * kBlockFloats + gate * kLanes, values[gate]);
+          sums[gate] += values[gate];
+          if (grad_convolved)
+            store(grad_convolved + gate * gate_stride + pixel * kLanes, values[gate]);
+        });
+        if (gates.has_peepholes() && gradients_.peephole.data) {
+          unroll<kPeepholes>([&](auto gate) FCL_LAMBDA {
+            float* total = grad_peepholes_.at(sample, gate * planes_ + plane, pixel);
+            store(total, load(total) + peepholes[gate]);
+          });
+        }
+      });
+      if (!from_outputs_.is_identity())
+        from_outputs_({outputs, kBlockFloats}, {row, grad_gates_.point_stride()}, kGates,
+                      scratch.transform);
+      row += grad_gates_.row_stride();
+    });
+    unroll<kGates>([&](auto gate)
+                       FCL_LAMBDA { store(scratch.elements + gate * kLanes, sums[gate]); });
+    for (Index column = 0; column < kBlockFloats; ++column)
+      bias_sums[column] += scratch.elements[column];
+  }
+
+  float* patch_of(Index block, Index row) const {
+    return patches_ + (block * plan_.wave_rows + row) * plan_.points * kBlockFloats;
+  }
+
+  void multiply(Range wave, Index history, Range blocks) {
+    if (blocks.size() == 0) return;
+    weights_.prepare();
+    engine_.parallel(
+        ceil_div(wave.size(), plan_.block_rows) * blocks.size(), [&](Index item, Index worker) {
+          const Index block = blocks.begin + item % blocks.size();
+          const Index first_row = item / blocks.size() * plan_.block_rows;
+          const Index rows = min(plan_.block_rows, wave.size() - first_row);
+          const Scratch& scratch = engine_.scratch(worker);
+          weights_.multiply(grad_gates_, {history + first_row, history + first_row + rows}, block,
+                            0, worker);
+          for (Index row = 0; row < rows; ++row) {
+            to_patch_({scratch.sums + row * kBlockFloats, engine_.sums_stride},
+                      {patch_of(block, first_row + row), kBlockFloats}, weights_.vectors_in(block),
+                      scratch.transform);
+          }
+        });
+  }
+
+  // Patches overlap, so each line of the map belongs to one owner, which adds them in order.
+  void add_patches(Range wave, Range blocks) {
+    Index owners = 1;
+    while (blocks.size() > 0 && owners * blocks.size() < plan_.threads) owners *= 2;
+    const Index line_points = plan_.axis[2].points, width = layer_.map[2],
+                stride = grad_frame_.stride();
+    engine_.parallel(blocks.size() * owners, [&](Index item, Index) {
+      const Index block = blocks.begin + item / owners, owner = item % owners;
+      Engine::with_count(weights_.vectors_in(block), [&](auto vectors) FCL_LAMBDA {
+        engine_.tiling.for_each_tile(wave, [&](Index number, const Tile& tile) FCL_LAMBDA {
+          const float* patch = patch_of(block, number - wave.begin);
+          float* planes = grad_frame_.at(engine_.sample_of(tile), block * kBlockVectors);
+          engine_.tiling.for_each_patch_line(
+              tile, [&](Index first_point, Index line, const Index* columns) FCL_LAMBDA {
+                if (line == kOutside || ((line + tile.slot) & (owners - 1)) != owner) return;
+                for (Index point = 0; point < line_points; ++point) {
+                  if (columns[point] == kOutside) continue;
+                  const float* from = patch + (first_point + point) * kBlockFloats;
+                  float* to = planes + (line * width + columns[point]) * kLanes;
+                  unroll<decltype(vectors){}>([&](auto vector) FCL_LAMBDA {
+                    store(to + vector * stride,
+                          load(to + vector * stride) + load(from + vector * kLanes));
+                  });
+                }
+              });
+        });
+      });
+    });
+  }
+
+  void write_input_gradient(Index step) {
+    const auto& gradient = gradients_.input.data ? gradients_.input : gradients_.convolved_input;
+    if (!gradient.data) return;
+    engine_.for_each_run([&](Index sample, Range pixels) {
+      const auto frame = frame_of(gradient, step, sample);
+      if (!engine_.has_frame(step, sample)) return clear_frame(frame, pixels);
+      if (gradients_.input.data) return grad_frame_.write(sample, pixels, frame, planes_);
+      for (int gate = 0; gate < kGates; ++gate) {
+        grad_convolved_.write(sample, pixels, frame.part(layer_.gates.position[gate], kGates),
+                              gate * planes_);
+      }
+    });
+  }
+
+  void write_initial_gradients() {
+    engine_.for_each_run([&](Index sample, Range pixels) {
+      grad_frame_.write(sample, pixels, frame_of(gradients_.h_0, sample));
+      grad_cell_.write(sample, pixels, frame_of(gradients_.c_0, sample));
+      for (int gate = 0; gradients_.peephole.data && gate < kPeepholes; ++gate) {
+        grad_peepholes_.write(sample, pixels,
+                              frame_of(gradients_.peephole, sample).part(gate, kPeepholes),
+                              gate * planes_);
+      }
+    });
+  }
+
+  void write_bias_gradient() const {
+    for (int gate = 0; gradients_.bias.data && gate < kGates; ++gate) {
+      for (Index channel = 0; channel < layer_.hidden_channels; ++channel) {
+        const Index column = channel / kLanes * kBlockFloats + gate * kLanes + channel % kLanes;
+        double total = 0;
+        for (Index share = 0; share < engine_.max_tile_shares(); ++share) {
+          total += bias_sums_[share * planes_ * kBlockFloats + column];
+        }
+        const Index index = layer_.gates.position[gate] * layer_.hidden_channels + channel;
+        gradients_.bias.data[index * gradients_.bias.stride[0]] = static_cast<float>(total);
+      }
+    }
+  }
+
+  const Layer& layer_;
+  const Plan& plan_;
+  const ResultGradients& incoming_;
+  const Gradients& gradients_;
+  Engine engine_;
+  const Index planes_;
+  WeightGradient weight_gradient_;
+  const Planes input_, old_hidden_, first_cell_;
+  const Planes grad_hidden_, grad_cell_, grad_frame_, grad_convolved_, grad_peepholes_;
+  double* const bias_sums_;     // (shares, planes, gates, lanes)
+  Index* const previous_step_;  // For each sample, the step that made the state this one read.
+  const PointMatrices frames_, grad_gates_;
+  Weights weights_;
+  float* const patches_;  // (blocks, tiles of a wave, points, one block)
+  const Transform from_outputs_, to_patch_;
+};
+
+inline Plan backward(const Layer& layer, const ResultGradients& incoming,
+                     const Gradients& gradients, double exposure, Index threads) {
+  const bool weight_gradient = gradients.weight_hh.data || gradients.weight_ih.data;
+  const Plan plan = choose_plan(
+      layer, {kLanes, threads, exposure, true, gradients.input.data != nullptr, weight_gradient});
+  Workspace workspace;
+  Backward(layer, plan, incoming, gradients, workspace).run();
+  return plan;
+}
+
+}  // namespace fcl::FCL_TARGET

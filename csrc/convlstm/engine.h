@@ -1,0 +1,225 @@
+// What the forward and backward passes share: sizes, scratch memory, the order of steps, and the
+// transform of the frame [h, x], whose planes are those of h followed by those of x.
+#pragma once
+
+#include "common/parallel.h"
+#include "convlstm/tiling.h"
+
+#if defined(__SSE2__)
+#include <xmmintrin.h>
+#endif
+
+namespace fcl::FCL_TARGET {
+
+// Gradients fade into denormal numbers on long sequences, which many x86 cores handle a hundred
+// times more slowly than others.
+class FlushDenormals {
+#if defined(__SSE2__)
+ public:
+  FlushDenormals() : previous_(_mm_getcsr()) { _mm_setcsr(previous_ | 0x8040); }
+  ~FlushDenormals() { _mm_setcsr(previous_); }
+
+ private:
+  unsigned previous_;
+#endif
+};
+
+// The largest magnitude among some vectors. Read as integers, NaNs are larger than infinity.
+struct Peak {
+  MaskOf<Floats> bits{};
+
+  FCL_INLINE void include(Floats values) { bits = max(bits, MaskOf<Floats>(values) & 0x7fffffff); }
+  float value() const {
+    const Floats magnitudes = Floats(min(bits, MaskOf<Floats>(broadcast(__builtin_inff()))));
+    float largest = 0;
+    for (int lane = 0; lane < kLanes; ++lane) largest = max(largest, magnitudes[lane]);
+    return largest;
+  }
+};
+
+// One worker's scratch memory.
+struct Scratch {
+  float* elements;   // A patch, a tile's outputs, or the taps of one plane of channels.
+  float* transform;  // For Transform.
+  float* sums;       // (points, rows, one block), with points sums_stride apart.
+  Peak hidden_peak, input_peak;
+};
+
+class Engine {
+ public:
+  Engine(const Layer& layer, const Plan& plan, Workspace& workspace)
+      : layer(layer),
+        plan(plan),
+        hidden_planes(ceil_div(layer.hidden_channels, kLanes)),
+        input_planes(ceil_div(layer.in_channels, kLanes)),
+        frame_channels(hidden_planes * kLanes + layer.in_channels),
+        sums_stride(spread(max<Index>(plan.block_rows, kGradientChunk) * kBlockFloats)),
+        tiling(layer, plan, workspace),
+        peepholes(workspace, layer.peephole.data != nullptr, kPeepholes * hidden_planes,
+                  layer.pixels),
+        to_points_(Transform::of<&Winograd::data, Direction::kToPoints>(layer, plan)),
+        scratch_(allocate<Scratch>(workspace, plan.threads)),
+        samples_(allocate<Index>(workspace, layer.batch)) {
+    for (Index worker = 0; worker < plan.threads; ++worker) {
+      scratch_[worker] = {
+          allocate<float>(workspace, max(plan.points, kLanes * layer.taps) * kBlockFloats),
+          allocate<float>(workspace, Transform::scratch_floats(plan)),
+          allocate<float>(workspace, plan.points * sums_stride),
+          {},
+          {}};
+    }
+    if (const auto& weights = layer.peephole; weights.data) {
+      const Frame<const float> frame{weights.data, weights.size[0], weights.stride[0],
+                                     weights.stride[1]};
+      for (int gate = 0; gate < kPeepholes; ++gate) {
+        peepholes.read(0, {0, layer.pixels}, frame.part(gate, kPeepholes), gate * hidden_planes);
+      }
+    }
+  }
+
+  const Layer& layer;
+  const Plan& plan;
+  const Index hidden_planes, input_planes;
+  const Index frame_channels;  // Counts the unused lanes of h's last plane, but not of x's.
+  const Index sums_stride;
+  const Tiling tiling;
+  const Planes peepholes;
+
+  const Scratch& scratch(Index worker) const { return scratch_[worker]; }
+
+  // Passes count the steps in the order in which they run.
+  Index step_at(Index turn) const { return layer.reverse ? layer.steps - 1 - turn : turn; }
+
+  bool has_frame(Index step, Index sample) const {
+    const auto& mask = layer.mask;
+    return mask.data == nullptr || mask.data[step * mask.stride[0] + sample * mask.stride[1]];
+  }
+
+  // Lists the samples that have a frame, and returns the number of their tiles.
+  Index begin_step(Index step) {
+    Index count = 0;
+    for (Index sample = 0; sample < layer.batch; ++sample) {
+      if (has_frame(step, sample)) samples_[count++] = sample;
+    }
+    return count * plan.tiles;
+  }
+
+  Index sample_of(const Tile& tile) const { return samples_[tile.slot]; }
+
+  // Where the values of a plane at its first pixel are saved.
+  Index saved_offset(Index step, Index sample, Index plane) const {
+    return ((step * layer.batch + sample) * hidden_planes + plane) * layer.pixels * kSavedValues *
+           kLanes;
+  }
+
+  FCL_INLINE void load_peepholes(Index plane, Index pixel, Floats (&values)[kPeepholes]) const {
+    unroll<kPeepholes>([&](auto gate) FCL_LAMBDA {
+      values[gate] = load(peepholes.at(0, gate * hidden_planes + plane, pixel));
+    });
+  }
+
+  template <class Body>
+  void parallel(Index items, const Body& body) const {
+    parallel_for(items, plan.threads, [&](Index item, Index worker) {
+      [[maybe_unused]] const FlushDenormals flush;
+      body(item, worker);
+    });
+  }
+
+  // Calls body(sample, pixels) on runs of pixels that cover the batch.
+  template <class Body>
+  void for_each_run(const Body& body) const {
+    constexpr Index kRunPixels = 1024;  // A page of each channel.
+    const Index runs = ceil_div(layer.pixels, kRunPixels), all_runs = layer.batch * runs;
+    const Index parts = min(all_runs, 4 * plan.threads);
+    parallel(parts, [&](Index part, Index) {
+      const Range share = nth_part({0, all_runs}, part, parts);
+      for (Index run = share.begin; run < share.end; ++run) {
+        const Index first = run % runs * kRunPixels;
+        body(run / runs, Range{first, min(first + kRunPixels, layer.pixels)});
+      }
+    });
+  }
+
+  Index max_tile_shares() const { return plan.threads == 1 ? 1 : 2 * plan.threads; }
+
+  // Calls body(share, tiles, part, parts, worker) on shares of a wave's tiles. If there are too
+  // few tiles for the threads, each share is visited for several parts of the channels.
+  template <class Body>
+  void for_each_share(Range wave, const Body& body) const {
+    const Index shares = min(wave.size(), max_tile_shares()), parts = max_tile_shares() / shares;
+    parallel(shares * parts, [&](Index item, Index worker) {
+      body(item / parts, nth_part(wave, item / parts, shares), item % parts, parts, worker);
+    });
+  }
+
+  // Transforms some planes of the frame, for some tiles, into consecutive rows of `matrices`.
+  // hidden_of(sample) is the first plane of the sample's h.
+  template <class HiddenOf>
+  void transform_frame(Range tiles, Range planes, const HiddenOf& hidden_of, const Planes& input,
+                       const PointMatrices& matrices, Index first_row, Index worker) const {
+    Scratch& scratch = scratch_[worker];
+    const Index chunk_planes = matrices.chunk() / kLanes;
+    for (Index plane = planes.begin, count; plane < planes.end; plane += count) {
+      const bool is_hidden = plane < hidden_planes;
+      const Index end = min(is_hidden ? hidden_planes : planes.end, planes.end);
+      count = min<Index>(min(end - plane, chunk_planes - plane % chunk_planes), kBlockVectors);
+      float* row = matrices.at(first_row, plane * kLanes);
+      tiling.for_each_tile(tiles, [&](Index, const Tile& tile) FCL_LAMBDA {
+        const Index sample = sample_of(tile);
+        const float* source = is_hidden ? hidden_of(sample) + plane * input.stride()
+                                        : input.at(sample, plane - hidden_planes);
+        const Elements<float> points{row, matrices.point_stride()};
+        const Elements<float> patch =
+            to_points_.is_identity() ? points : Elements<float>{scratch.elements, kBlockFloats};
+        Peak& peak = is_hidden ? scratch.hidden_peak : scratch.input_peak;
+        with_count(count, [&](auto vectors) FCL_LAMBDA {
+          gather<decltype(vectors){}>(tile, source, input.stride(), patch, peak);
+        });
+        if (!to_points_.is_identity())
+          to_points_({patch.data, patch.stride}, points, count, scratch.transform);
+        row += matrices.row_stride();
+      });
+    }
+  }
+
+  // Calls body(count), for a count of 1 to kBlockVectors, as a constant expression.
+  template <class Body>
+  static FCL_INLINE void with_count(Index count, const Body& body) {
+    unroll<kBlockVectors>([&](auto fewer) FCL_LAMBDA {
+      constexpr int vectors = kBlockVectors - decltype(fewer){};
+      if (count == vectors) body(Constant<vectors>{});
+    });
+  }
+
+ private:
+  template <int Vectors>
+  FCL_INLINE void gather(const Tile& tile, const float* planes, Index plane_stride,
+                         Elements<float> patch, Peak& peak) const {
+    const Index line_points = plan.axis[2].points, width = layer.map[2];
+    Peak seen = peak;
+    tiling.for_each_patch_line(tile, [&](Index first_point, Index line,
+                                         const Index* columns) FCL_LAMBDA {
+      float* to = patch.data + first_point * patch.stride;
+      for (Index point = 0; point < line_points; ++point, to += patch.stride) {
+        if (line == kOutside || columns[point] == kOutside) {
+          unroll<Vectors>([&](auto vector) FCL_LAMBDA { store(to + vector * kLanes, Floats{}); });
+          continue;
+        }
+        const float* from = planes + (line * width + columns[point]) * kLanes;
+        unroll<Vectors>([&](auto vector) FCL_LAMBDA {
+          const Floats values = load(from + vector * plane_stride);
+          seen.include(values);
+          store(to + vector * kLanes, values);
+        });
+      }
+    });
+    peak = seen;
+  }
+
+  const Transform to_points_;
+  Scratch* const scratch_;
+  Index* const samples_;
+};
+
+}  // namespace fcl::FCL_TARGET

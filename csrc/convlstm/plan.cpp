@@ -1,0 +1,224 @@
+#include "convlstm/plan.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <limits>
+
+#include "common/workspace.h"
+#include "convlstm/winograd.h"
+
+namespace fcl {
+namespace {
+
+constexpr double kInfinity = std::numeric_limits<double>::infinity();
+
+// Errors grow by the square root of the axes' error variances. The first bound keeps relative
+// errors within 5e-5, and the second, on growth times exposure, hidden values within 2e-4.
+constexpr double kMaxErrorGrowth = 150;
+constexpr double kMaxExposedError = 1500;
+
+// Cycles for one vector, measured on a Zen 3 core. Only their ratios matter.
+constexpr double kMultiplyAdd = 0.55;
+constexpr double kTransformData = 5;
+constexpr double kTransformSums = 2.5;
+constexpr double kTransformWeight = 1.8;
+constexpr double kReadWeight = 4;
+constexpr double kStreamFromCache = 2;
+constexpr double kStreamFromMemory = 8;
+constexpr double kTouchFreshMemory = 16;
+constexpr double kVisitTile = 40;
+constexpr double kUpdateState = 60;
+constexpr double kWorthAThread = 20000;  // Several times the cost of starting a parallel loop.
+
+constexpr double kSharedCacheBytes = 24 << 20;
+constexpr Index kSumsBytes = 400 << 10;          // A block's sums should stay in a 512 KB L2 cache.
+constexpr Index kFreshWeightsBytes = 256 << 10;  // And so should weights between making and use.
+constexpr Index kMaxBlockRows = 96;
+constexpr Index kMaxChunk = 256;
+constexpr double kMaxKeptBytes = 512 << 20;
+
+PlanOverride forced{};
+
+constexpr auto kErrorVariances = [] {
+  std::array<double, kWinogradCount> variances{};
+  for (int algorithm = 0; algorithm < kWinogradCount; ++algorithm) {
+    variances[algorithm] = derive_winograd(kWinogradSizes[algorithm]).error_variance;
+  }
+  return variances;
+}();
+
+Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
+
+// The size of the fewest equal parts, each a multiple of `unit` and about `most` at most.
+Index even_part(Index total, Index most, Index unit) {
+  const Index parts = ceil_div(total, std::max(most / unit, Index{1}) * unit);
+  return ceil_div(ceil_div(total, parts), unit) * unit;
+}
+
+struct AxisChoices {
+  AxisPlan plans[kWinogradCount + 1];
+  int count;
+  const AxisPlan* begin() const { return plans; }
+  const AxisPlan* end() const { return plans + count; }
+};
+
+AxisChoices axis_choices(const Layer& layer, int axis) {
+  const Index size = layer.map[axis], taps = layer.kernel[axis];
+  AxisChoices choices{{{kDirect, 1, taps, size}}, 1};
+  if (forced.outputs[axis] == 1) return choices;
+  for (int algorithm = 0; algorithm < kWinogradCount; ++algorithm) {
+    const Index outputs = kWinogradSizes[algorithm].outputs;
+    if (kWinogradSizes[algorithm].taps != taps) continue;
+    const AxisPlan plan{algorithm, outputs, outputs + taps - 1, ceil_div(size, outputs)};
+    if (outputs == forced.outputs[axis]) return {{choices.plans[0], plan}, 2};
+    // A larger tile only helps if it takes fewer of them.
+    if (plan.tiles < choices.plans[choices.count - 1].tiles) choices.plans[choices.count++] = plan;
+  }
+  return choices;
+}
+
+// The sizes of the products, which no algorithm changes.
+struct Products {
+  Index hidden_planes, planes;
+  Index depth, vectors, blocks;
+};
+
+Products products_of(const Layer& layer, const PlanRequest& request) {
+  const Index hidden = ceil_div(layer.hidden_channels, request.lanes);
+  const Index planes = hidden + ceil_div(layer.in_channels, request.lanes);
+  if (!request.backward) {
+    return {hidden, planes, hidden * request.lanes + layer.in_channels, kGates * hidden, hidden};
+  }
+  const Index vectors = request.input_gradient ? planes : hidden;
+  return {hidden, planes, kGates * hidden * request.lanes, vectors,
+          ceil_div(vectors, kBlockVectors)};
+}
+
+// Sets the plan's block sizes and returns the cycles that a step should take on one thread.
+double size_blocks(const Layer& layer, const PlanRequest& request, const Products& products,
+                   Plan& plan) {
+  const Index rows = layer.batch * plan.tiles;
+  const Index block_bytes = plan.points * kBlockVectors * request.lanes * Index{sizeof(float)};
+  const Index most_rows = plan.keep_weights ? kSumsBytes / block_bytes : kMaxBlockRows;
+  plan.block_rows = even_part(rows, std::min(most_rows, kMaxBlockRows), kRegisterRows);
+  const Index most_depth = plan.keep_weights ? kMaxChunk : kFreshWeightsBytes / block_bytes;
+  plan.chunk = even_part(products.depth, std::min(most_depth, kMaxChunk),
+                         request.backward ? kBlockVectors * request.lanes : request.lanes);
+  if (forced.block_rows) plan.block_rows = forced.block_rows;
+  if (forced.chunk) plan.chunk = forced.chunk * kBlockVectors * request.lanes;
+
+  const double points = plan.points, row_blocks = ceil_div(rows, plan.block_rows);
+  const double entries = double(products.depth) * products.vectors;
+  const double weights = points * entries, weight_bytes = weights * request.lanes * sizeof(float);
+  // Under four rows, there are too few sums in flight to hide the latency of an addition.
+  double multiply = weights * std::max<double>(rows, 3) * kMultiplyAdd;
+  double prepare = weights * kTransformWeight + entries * layer.taps * kReadWeight;
+  if (plan.keep_weights) {
+    if (weight_bytes > kMaxKeptBytes && !forced.weights) return kInfinity;
+    const double stream = weight_bytes > kSharedCacheBytes ? kStreamFromMemory : kStreamFromCache;
+    const double streaming = weights * row_blocks * stream;
+    multiply = std::max(multiply, streaming) + 0.25 * std::min(multiply, streaming);
+    const bool fresh = weight_bytes > Workspace::kRetainedBytes / 2;
+    prepare = (prepare + weights * (stream + fresh * kTouchFreshMemory)) / layer.steps;
+  } else {
+    prepare *= row_blocks;
+    multiply *= 1 + 4.0 / plan.chunk;  // Short products spend longer on loading and storing sums.
+  }
+  double per_tile = products.hidden_planes * (kGates * points * kTransformSums + kVisitTile) +
+                    products.planes * (points * kTransformData + kVisitTile / 4);
+  if (request.weight_gradient) {
+    per_tile +=
+        points * products.planes * request.lanes * kGates * products.hidden_planes * kMultiplyAdd;
+    per_tile += points * products.planes * kTransformData;
+  }
+  const double updates = double(layer.batch) * layer.pixels * products.hidden_planes;
+  return multiply + prepare + rows * per_tile + updates * kUpdateState;
+}
+
+void share_among_threads(const Layer& layer, const PlanRequest& request, const Products& products,
+                         double step_cycles, Plan& plan) {
+  const Index rows = layer.batch * plan.tiles;
+  plan.threads = Index(std::clamp<double>(step_cycles / kWorthAThread / 2, 1, request.threads));
+  if (forced.block_rows) plan.threads = request.threads;
+  // With few rows, smaller blocks are the only way to give every thread a product.
+  const Index blocks_wanted = ceil_div(plan.threads, products.blocks);
+  const Index shared_rows = ceil_div(rows, blocks_wanted * kRegisterRows) * kRegisterRows;
+  plan.block_rows = std::min(plan.block_rows, shared_rows);
+
+  // A wave gives each thread the same number of products, or so many that the rest is small.
+  const double block_cycles = step_cycles * plan.block_rows / rows;
+  Index wave_blocks = Index(std::ceil(4 * kWorthAThread * plan.threads / block_cycles));
+  while (wave_blocks * products.blocks % plan.threads != 0 &&
+         wave_blocks * products.blocks < 8 * plan.threads) {
+    ++wave_blocks;
+  }
+  if (forced.block_rows) wave_blocks = 2;
+  plan.wave_rows = std::min(rows, wave_blocks * plan.block_rows);
+
+  plan.history_rows = plan.wave_rows;
+  plan.history_splits = 1;
+  if (!request.weight_gradient) return;
+  const Index items =
+      products.hidden_planes * ceil_div(products.planes * request.lanes, kGradientChunk);
+  plan.history_splits = ceil_div(plan.threads, items);
+  // Transforming the gradient back costs as much as a few rows do, and once it has outgrown the
+  // cache, as much as a few dozen.
+  const double gradient_bytes =
+      double(products.depth) * products.planes * request.lanes * layer.taps * sizeof(float);
+  Index wanted = (gradient_bytes > kSharedCacheBytes / 4 ? 256 : 96) * plan.history_splits;
+  if (forced.history_rows) wanted = forced.history_rows;
+  plan.history_rows =
+      std::min(ceil_div(wanted, plan.wave_rows) * plan.wave_rows, layer.steps * rows);
+}
+
+bool is_forced(const Plan& plan) {
+  for (int axis = 0; axis < kAxes; ++axis) {
+    if (forced.outputs[axis] && plan.axis[axis].outputs != forced.outputs[axis]) return false;
+  }
+  return forced.outputs[kAxes - 1] != 0;
+}
+
+}  // namespace
+
+Plan choose_plan(const Layer& layer, const PlanRequest& request) {
+  const Products products = products_of(layer, request);
+  const AxisChoices choices[kAxes] = {axis_choices(layer, 0), axis_choices(layer, 1),
+                                      axis_choices(layer, 2)};
+  Plan best{};
+  double best_cycles = kInfinity;
+  for (const AxisPlan& depth : choices[0]) {
+    for (const AxisPlan& height : choices[1]) {
+      for (const AxisPlan& width : choices[2]) {
+        Plan plan{};
+        plan.points = plan.tiles = 1;
+        double variance = 1;
+        int axis = 0;
+        for (const AxisPlan& choice : {depth, height, width}) {
+          plan.axis[axis++] = choice;
+          plan.points *= choice.points;
+          plan.tiles *= choice.tiles;
+          if (choice.algorithm != kDirect) variance *= kErrorVariances[choice.algorithm];
+        }
+        const double growth = std::sqrt(variance);
+        plan.exposure_limit = variance == 1 ? kInfinity : kMaxExposedError / growth;
+        if (growth > kMaxErrorGrowth || request.exposure > plan.exposure_limit) continue;
+        for (const bool keep_weights : {false, true}) {
+          if (forced.weights && forced.weights != 1 + keep_weights) continue;
+          plan.keep_weights = keep_weights;
+          const double cycles = size_blocks(layer, request, products, plan);
+          if (is_forced(plan) != is_forced(best) ? is_forced(plan) : cycles < best_cycles) {
+            best = plan;
+            best_cycles = cycles;
+          }
+        }
+      }
+    }
+  }
+  share_among_threads(layer, request, products, best_cycles, best);
+  return best;
+}
+
+void override_plans(const PlanOverride& choices) { forced = choices; }
+
+}  // namespace fcl

@@ -1,0 +1,55 @@
+// How a call is computed: the algorithm on each axis and the sizes of its blocks.
+//
+// The map is cut into tiles. Each tile, transformed, is one row of a matrix product at each point,
+// with the channels as its depth. A product's columns come in blocks of four vectors.
+#pragma once
+
+#include "convlstm/problem.h"
+
+namespace fcl {
+
+// The direct product, as an algorithm whose tile is one pixel and whose points are the taps.
+constexpr int kDirect = -1;
+
+constexpr int kBlockVectors = kGates;  // So that one block holds all gates of its channels.
+constexpr int kRegisterRows = 6;       // Rows of a product that are summed in registers at once.
+constexpr int kGradientChunk = 48;     // Input channels a weight-gradient product covers.
+
+struct AxisPlan {
+  int algorithm;  // An index into kWinogradSizes, or kDirect.
+  Index outputs, points, tiles;
+};
+
+struct Plan {
+  AxisPlan axis[kAxes];
+  Index points, tiles;  // Products over the axes.
+  Index threads;
+  bool keep_weights;     // Transformed once for the call, or again each time that they are used.
+  Index chunk;           // The depth that one product sums over.
+  Index block_rows;      // Tiles in one product.
+  Index wave_rows;       // Tiles that are transformed before their products run.
+  Index history_rows;    // Tiles that are gathered before the weight gradient takes them in.
+  Index history_splits;  // Separate sums of the weight gradient, to occupy more threads.
+  double exposure_limit;
+};
+
+// Rounding errors in a tile are in proportion to the largest sum that any of its values could
+// cause, and reach all its pixels. That bound, peak magnitude times weight norm, is the exposure.
+struct PlanRequest {
+  Index lanes, threads;
+  double exposure;
+  bool backward, input_gradient, weight_gradient;
+};
+
+// Chooses by a model of the cost and never by timing, so that results repeat.
+Plan choose_plan(const Layer& layer, const PlanRequest& request);
+
+// For tests and tuning: restricts the choice on this process. Zero leaves a choice free.
+struct PlanOverride {
+  Index outputs[kAxes];
+  int weights;  // 1 transforms them at each use, 2 keeps them.
+  Index block_rows, chunk, history_rows;
+};
+void override_plans(const PlanOverride& choices);
+
+}  // namespace fcl

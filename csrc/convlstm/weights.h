@@ -1,0 +1,187 @@
+// The weights in the Winograd domain, and products with them.
+//
+// They are transformed anew in every call, straight from the caller's arrays, so they can never
+// be stale. Where keeping them would overflow the cache, each chunk is made just before its use.
+#pragma once
+
+#include "convlstm/engine.h"
+#include "convlstm/gemm.h"
+
+namespace fcl::FCL_TARGET {
+
+// The part of a weight array that joins one plane of a gate to one plane of the frame.
+template <class T>
+struct WeightSquare {
+  T* data;
+  Index gate_channels, frame_channels;  // At most kLanes each.
+  const Index* stride;
+};
+
+template <class T>
+WeightSquare<T> weight_square(const Engine& engine, const View<T, 3>& weight_hh,
+                              const View<T, 3>& weight_ih, int gate, Index gate_plane,
+                              Index frame_plane) {
+  const bool is_hidden = frame_plane < engine.hidden_planes;
+  const View<T, 3>& weight = is_hidden ? weight_hh : weight_ih;
+  const Index hidden_channels = engine.layer.hidden_channels;
+  const Index row = engine.layer.gates.position[gate] * hidden_channels + gate_plane * kLanes;
+  const Index column = (is_hidden ? frame_plane : frame_plane - engine.hidden_planes) * kLanes;
+  return {weight.data + row * weight.stride[0] + column * weight.stride[1],
+          min<Index>(kLanes, hidden_channels - gate_plane * kLanes),
+          min<Index>(kLanes, weight.size[1] - column), weight.stride};
+}
+
+// Forward, the depth is the frame's channels and a block is the four gates of one plane.
+// Backward, the depth is (planes, gates, lanes) and the columns are the frame's first planes.
+class Weights {
+ public:
+  Weights(const Engine& engine, Workspace& workspace, bool backward, Index vectors)
+      : engine_(engine),
+        plan_(engine.plan),
+        backward_(backward),
+        vectors_(vectors),
+        depth_(backward ? engine.hidden_planes * kBlockFloats : engine.frame_channels),
+        chunks_(ceil_div(depth_, plan_.chunk)),
+        point_stride_(spread(plan_.chunk * kBlockFloats)),
+        to_points_(Transform::of<&Winograd::filter, Direction::kToPoints>(engine.layer, plan_)),
+        data_(allocate<float>(workspace, (plan_.keep_weights ? blocks() * chunks_ : plan_.threads) *
+                                             plan_.points * point_stride_)) {}
+
+  Index blocks() const { return ceil_div(vectors_, kBlockVectors); }
+  Index vectors_in(Index block) const {
+    return min<Index>(kBlockVectors, vectors_ - block * kBlockVectors);
+  }
+
+  // Call it before multiply(); only the first call does anything.
+  void prepare() {
+    if (!plan_.keep_weights || prepared_) return;
+    prepared_ = true;
+    engine_.parallel(blocks() * chunks_, [&](Index item, Index worker) {
+      transform(item / chunks_, depth_of(item % chunks_, 0), slot(item), worker);
+    });
+  }
+
+  // Fills the worker's sums with some rows of `left` times a block, from `first_depth` on.
+  void multiply(const PointMatrices& left, Range rows, Index block, Index first_depth,
+                Index worker) const {
+    for (Index chunk = first_depth / plan_.chunk; chunk < chunks_; ++chunk) {
+      const Range depth = depth_of(chunk, first_depth);
+      float* right = slot(plan_.keep_weights ? block * chunks_ + chunk : worker) +
+                     depth.begin % plan_.chunk * kBlockFloats;
+      if (!plan_.keep_weights) transform(block, depth, right, worker);
+      multiply_at_points<false>(
+          {left.at(rows.begin, depth.begin), left.row_stride(), right, kBlockFloats,
+           engine_.scratch(worker).sums, rows.size(), depth.size(), vectors_in(block),
+           depth.begin > first_depth, left.point_stride(), point_stride_},
+          plan_.points, engine_.sums_stride);
+    }
+  }
+
+ private:
+  float* slot(Index index) const { return data_ + index * plan_.points * point_stride_; }
+
+  Range depth_of(Index chunk, Index first_depth) const {
+    return {max(chunk * plan_.chunk, first_depth), min((chunk + 1) * plan_.chunk, depth_)};
+  }
+
+  void transform(Index block, Range depth, float* destination, Index worker) const {
+    const Scratch& scratch = engine_.scratch(worker);
+    const Index taps = engine_.layer.taps;
+    for (Index first = depth.begin; first < depth.end; first += kLanes) {
+      const Index count = min<Index>(kLanes, depth.end - first);
+      for (Index vector = 0; vector < vectors_in(block); ++vector) {
+        read_taps(block, vector, first / kLanes, count, scratch.elements + vector * kLanes);
+      }
+      for (Index row = 0; row < count; ++row, destination += kBlockFloats) {
+        to_points_({scratch.elements + row * taps * kBlockFloats, kBlockFloats},
+                   {destination, point_stride_}, vectors_in(block), scratch.transform);
+      }
+    }
+  }
+
+  // Reads one vector of columns for `count` rows of the depth, as (rows, taps, one block).
+  void read_taps(Index block, Index vector, Index depth_plane, Index count, float* to) const {
+    const Layer& layer = engine_.layer;
+    const Index taps = layer.taps;
+    const auto square =
+        backward_
+            ? weight_square(engine_, layer.weight_hh, layer.weight_ih, depth_plane % kGates,
+                            depth_plane / kGates, block * kBlockVectors + vector)
+            : weight_square(engine_, layer.weight_hh, layer.weight_ih, vector, block, depth_plane);
+    const Index gate_stride = square.stride[0], frame_stride = square.stride[1],
+                tap_stride = square.stride[2];
+    const Index rows = backward_ ? square.gate_channels : square.frame_channels;
+    const auto read = [](const Strip<const float>& strip, float* first, Index step) {
+      read_columns(strip, [=](Index column, Floats values)
+                              FCL_LAMBDA { store(first + column * step, values); });
+    };
+    if (backward_) {
+      for (Index row = 0; row < rows; ++row) {
+        read({square.data + row * gate_stride, square.frame_channels, frame_stride, taps,
+              tap_stride},
+             to + row * taps * kBlockFloats, kBlockFloats);
+      }
+    } else if (frame_stride == taps && tap_stride == 1) {
+      read({square.data, square.gate_channels, gate_stride, rows * taps, 1}, to, kBlockFloats);
+    } else {
+      for (Index tap = 0; tap < taps; ++tap) {
+        read(
+            {square.data + tap * tap_stride, square.gate_channels, gate_stride, rows, frame_stride},
+            to + tap * kBlockFloats, taps * kBlockFloats);
+      }
+    }
+    for (Index unused = rows * taps; unused < count * taps; ++unused)
+      store(to + unused * kBlockFloats, Floats{});
+  }
+
+  const Engine& engine_;
+  const Plan& plan_;
+  const bool backward_;
+  const Index vectors_, depth_, chunks_, point_stride_;
+  const Transform to_points_;
+  float* const data_;
+  bool prepared_ = false;
+};
+
+// The largest L2 norm of one output channel's weights, or infinity if there is a NaN.
+inline float largest_norm(const View<const float, 3>& weight, Index threads) {
+  constexpr Index kMaxParts = 64, kPartFloats = 1 << 15;
+  const Index row_floats = weight.size[1] * weight.size[2];
+  // A row without gaps is one run, in whichever order its two axes are stored.
+  const bool one_run = (weight.stride[2] == 1 && weight.stride[1] == weight.size[2]) ||
+                       (weight.stride[1] == 1 && weight.stride[2] == weight.size[1]);
+  const Index runs = one_run ? 1 : weight.size[2], length = one_run ? row_floats : weight.size[1];
+  const Index stride = one_run ? 1 : weight.stride[1];
+  const Index parts = min(ceil_div(weight.size[0] * row_floats, kPartFloats), kMaxParts);
+  float largest[kMaxParts] = {};
+  parallel_for(parts, threads, [&](Index part, Index) {
+    const Range rows = nth_part({0, weight.size[0]}, part, parts);
+    Peak peak;
+    for (Index row = rows.begin; row < rows.end; ++row) {
+      Floats squares[4] = {};
+      for (Index run = 0; run < runs; ++run) {
+        const float* values = weight.data + row * weight.stride[0] + run * weight.stride[2];
+        Index done = 0;
+        for (; stride == 1 && done + 4 * kLanes <= length; done += 4 * kLanes) {
+          unroll<4>([&](auto index) FCL_LAMBDA {
+            const Floats some = load(values + done + index * kLanes);
+            squares[index] += some * some;
+          });
+        }
+        for (; done < length; done += kLanes) {
+          const Floats some = load_lanes(values + done * stride, length - done, stride);
+          squares[0] += some * some;
+        }
+      }
+      const Floats all = squares[0] + squares[1] + squares[2] + squares[3];
+      float total = 0;
+      for (int lane = 0; lane < kLanes; ++lane) total += all[lane];
+      peak.include(broadcast(total));
+    }
+    largest[part] = peak.value();
+  });
+  for (Index part = 1; part < parts; ++part) largest[0] = max(largest[0], largest[part]);
+  return __builtin_sqrtf(largest[0]);
+}
+
+}  // namespace fcl::FCL_TARGET

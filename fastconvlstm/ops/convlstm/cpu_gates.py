@@ -1,0 +1,42 @@
+"""The C++ gate kernels, for float64 and bfloat16 around torch's convolution."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastconvlstm.ops.convlstm.gate_kernels import BackwardStep, ForwardStep
+from fastconvlstm.ops.convlstm.problem import ACTIVATIONS, Options
+from fastconvlstm.ops.extension import as_array, native
+
+_KERNELS = {
+    torch.float64: native.convlstm.float64_gates,
+    torch.bfloat16: native.convlstm.bfloat16_gates,
+}
+_AS_BITS = {torch.bfloat16: torch.uint16, torch.bool: torch.uint8}
+
+
+def gate_arguments(options: Options) -> tuple[int, int, str]:
+    return (
+        ACTIVATIONS.index(options.activation),
+        ACTIVATIONS.index(options.gate_activation),
+        options.gate_order,
+    )
+
+
+def _arguments(step: ForwardStep | BackwardStep, options: Options) -> tuple[Any, ...]:
+    def array(tensor: Tensor | None) -> Any:
+        if tensor is not None and tensor.dtype in _AS_BITS:
+            tensor = tensor.view(_AS_BITS[tensor.dtype])
+        return as_array(tensor)
+
+    arrays = {name: array(tensor) for name, tensor in step._asdict().items()}
+    return arrays, *gate_arguments(options), torch.get_num_threads()
+
+
+class CpuGates:
+    def forward(self, step: ForwardStep, options: Options) -> None:
+        _KERNELS[options.dtype].forward(*_arguments(step, options))
+
+    def backward(self, step: BackwardStep, options: Options) -> None:
+        _KERNELS[options.dtype].backward(*_arguments(step, options))
