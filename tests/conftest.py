@@ -10,11 +10,9 @@ if not HAS_GPU:
     os.environ.setdefault("TRITON_INTERPRET", "1")  # Read when a kernel is defined.
 os.environ.setdefault("KERAS_BACKEND", "torch")
 
-pytest.register_assert_rewrite("tests.ops.convlstm.cases")
+pytest.register_assert_rewrite("tests.agreement", "tests.ops.convlstm.cases")
 
 import fastconvlstm  # noqa: E402
-
-needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs triton")
 
 
 def pytest_runtest_setup(item):
@@ -33,9 +31,11 @@ def _seed_and_poison():
     torch._C._set_deterministic_algorithms(False, warn_only=False)
 
 
-@pytest.fixture(params=["reference", "cpu", pytest.param("triton", marks=needs_triton)])
+@pytest.fixture(params=["reference", "cpu", "triton"])
 def backend(request):
     """Runs the test once on each back end, which is forced while it runs. Gives its name."""
+    if request.param == "triton" and not importlib.util.find_spec("triton"):
+        pytest.skip("needs triton")
     with fastconvlstm.backend(request.param):
         yield request.param
 

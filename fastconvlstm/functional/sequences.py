@@ -96,6 +96,8 @@ def to_batch(
         if steps is not None and steps != input.shape[0]:
             raise ValueError(f"steps: expected None or the input's {input.shape[0]}, got {steps!r}")
         steps, batch_size, device = input.shape[0], input.shape[1], input.device
+        if isinstance(steps, Tensor):  # As sizes are in a trace, which unrolls the steps anyway.
+            steps = int(steps)
     else:
         if steps is None:
             raise ValueError("steps: expected a number of steps, since input is None, got None")

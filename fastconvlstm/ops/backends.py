@@ -10,7 +10,7 @@ import torch
 from torch.autograd import forward_ad
 
 BACKENDS = ("reference", "cpu", "triton")
-_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter, type(None))
+_PLAIN_TYPES = frozenset((torch.Tensor, torch.nn.Parameter, type(None)))
 
 # ROCm also calls its devices "cuda", but the kernels are built for NVIDIA's.
 _HAS_TRITON = importlib.util.find_spec("triton") is not None and torch.version.hip is None
@@ -74,7 +74,7 @@ def may_skip_dispatcher(tensors: Iterable[object]) -> bool:
     return (
         not torch.compiler.is_compiling()
         and torch._C._len_torch_dispatch_stack() == 0
-        and all(type(tensor) in _PLAIN_TYPES for tensor in tensors)
+        and _PLAIN_TYPES.issuperset(map(type, tensors))
     )
 
 
@@ -83,6 +83,6 @@ def needs_plain_torch() -> bool:
     return (
         torch._C._are_functorch_transforms_active()
         or forward_ad._current_level >= 0
-        or torch.jit.is_tracing()
-        or torch.onnx.is_in_onnx_export()
+        or torch.jit.is_tracing()  # Which the older ONNX exporter also does.
+        or (torch.compiler.is_compiling() and torch.onnx.is_in_onnx_export())
     )

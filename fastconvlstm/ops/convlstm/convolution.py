@@ -9,7 +9,7 @@ Margins = Sequence[tuple[int, int]]  # Padding before and after, for each spatia
 
 
 def same_margins(kernel_size: Sequence[int]) -> Margins:
-    return [((size - 1) // 2, size // 2) for size in kernel_size]
+    return [((size - 1) // 2, size // 2) for size in map(int, kernel_size)]
 
 
 def pad(frames: Tensor, margins: Margins, padding_mode: str) -> Tensor:

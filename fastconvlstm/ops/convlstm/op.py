@@ -10,10 +10,17 @@ import torch
 from torch import Tensor
 
 from fastconvlstm.ops.arguments import FLOAT_DTYPES, check_dtype, check_shape, check_tensor
-from fastconvlstm.ops.backends import check_backend_device, may_skip_dispatcher
+from fastconvlstm.ops.backends import check_backend_device, may_skip_dispatcher, needs_plain_torch
 from fastconvlstm.ops.convlstm import passes, reference
-from fastconvlstm.ops.convlstm.checks import check_call
-from fastconvlstm.ops.convlstm.problem import Operands, Options, ResultGradients, Results, Saved
+from fastconvlstm.ops.convlstm.checks import check_call, check_call_once
+from fastconvlstm.ops.convlstm.problem import (
+    Gradients,
+    Operands,
+    Options,
+    ResultGradients,
+    Results,
+    Saved,
+)
 
 _CALL_SCHEMA = (
     "Tensor? input, Tensor? weight_ih, Tensor weight_hh, Tensor? bias, Tensor? peephole, "
@@ -45,20 +52,40 @@ def conv_lstm(operands: Operands, options: Options) -> Results:
     if options.backend == "reference":
         check_call(operands, options)
         return reference.conv_lstm(operands, options)
-    save = needs_gradients(operands)
     if not may_skip_dispatcher(operands):
         check_call(operands, options)  # The dispatcher's own complaints are harder to read.
-    elif not save:
-        check_call(operands, options)
-        return passes.forward(operands, options, None)
-    output, h_n, c_n, *_ = _forward_op(*operands, *options, save)
-    return Results(output if options.return_sequences else None, h_n, c_n)
+        output, h_n, c_n, *_ = _forward_op(*operands, *options, needs_gradients(operands))
+        return Results(output if options.return_sequences else None, h_n, c_n)
+    check_call_once(operands, options)
+    if needs_gradients(operands):
+        return Results(*_Direct.apply(*operands, options))
+    return passes.forward(operands, options, None)
 
 
 def needs_gradients(tensors: Iterable[object]) -> bool:
-    return torch.is_grad_enabled() and any(
-        isinstance(tensor, Tensor) and tensor.requires_grad for tensor in tensors
-    )
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if tensor is not None and getattr(tensor, "requires_grad", False):
+                return True
+    return False
+
+
+class _Direct(torch.autograd.Function):
+    """The op without the dispatcher, whose many arguments cost more than a small step does."""
+
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor | None, ...]:
+        operands, options = Operands(*arguments[:-1]), arguments[-1]
+        saved = passes.allocate_saved(operands, options)
+        results = passes.forward(operands, options, saved)
+        ctx.options, ctx.save = options, True
+        ctx.save_for_backward(*operands, *saved)
+        ctx.set_materialize_grads(False)
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *grad_outputs: Tensor | None) -> tuple[Tensor | None, ...]:
+        return _differentiate(ctx, *grad_outputs)
 
 
 def _split(arguments: Sequence[Any]) -> tuple[Operands, Options, Sequence[Any]]:
@@ -94,6 +121,8 @@ def _fake_forward(*arguments: Any) -> tuple[Tensor, ...]:
 def _backward(*arguments: Any) -> tuple[Tensor, ...]:
     operands, options, rest = _checked(arguments)
     saved, incoming, wanted = Saved(*rest[:3]), ResultGradients(*rest[3:6]), rest[6]
+    if len(wanted) != len(Gradients._fields):
+        raise ValueError(f"wanted: expected {len(Gradients._fields)} flags, got {len(wanted)}")
     like, shape = operands.weight_hh, operands.state_shape
     for name, gradient in zip(ResultGradients._fields, incoming, strict=True):
         if gradient is not None:
@@ -127,28 +156,41 @@ def _set_up_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -
 def _differentiate(ctx: Any, *grad_outputs: Tensor | None) -> tuple[Tensor | None, ...]:
     tensors, options = ctx.saved_tensors, ctx.options
     operands, saved = Operands(*tensors[:_OPERANDS_END]), tensors[_OPERANDS_END:]
-    incoming = (grad_outputs[0] if options.return_sequences else None, *grad_outputs[1:3])
-    wanted = ctx.needs_input_grad[: _OPERANDS_END - 1]
-    if torch.is_grad_enabled():
-        gradients = _differentiable_gradients(operands, options, incoming, wanted)
+    grad_output = grad_outputs[0] if options.return_sequences else None
+    incoming = ResultGradients(grad_output, *grad_outputs[1:3])
+    needed = ctx.needs_input_grad
+    wanted = needed[: _OPERANDS_END - 1]
+    gradients: Sequence[Tensor | None]
+    if torch.is_grad_enabled() or needs_plain_torch() or _are_batched(incoming):
+        gradients = _gradients_by_reference(operands, options, incoming, wanted)
+    elif ctx.save and may_skip_dispatcher((*tensors, *incoming)):
+        # Hooks on saved tensors, such as those that offload them, may change their strides.
+        saved = Saved(saved[0].contiguous(), saved[1].contiguous(), saved[2].contiguous())
+        gradients = passes.backward(operands, options, saved, incoming, wanted)
     else:
         if not ctx.save:  # A graph that was captured without gradients is now being trained.
             saved = _forward_op(*operands, *options, True)[3:]
-        gradients = _backward_op(*operands, *options, *saved, *incoming, wanted)
-    of_operands = (
-        gradient if is_wanted else None
-        for gradient, is_wanted in zip(gradients, wanted, strict=True)
+        filled = _backward_op(*operands, *options, *saved, *incoming, wanted)
+        gradients = [filled[index] if wanted[index] else None for index in range(len(wanted))]
+    return (*gradients, *(None,) * (len(needed) - len(wanted)))
+
+
+def _are_batched(incoming: ResultGradients) -> bool:
+    """True under `is_grads_batched`, whose older vmap does not count as a torch.func transform."""
+    return not torch.compiler.is_compiling() and any(
+        gradient is not None and torch._C._functorch.is_legacy_batchedtensor(gradient)
+        for gradient in incoming
     )
-    return (*of_operands, *(None,) * (len(ctx.needs_input_grad) - len(wanted)))
 
 
-def _differentiable_gradients(
-    operands: Operands, options: Options, incoming: Sequence[Tensor | None], wanted: Sequence[bool]
+def _gradients_by_reference(
+    operands: Operands, options: Options, incoming: ResultGradients, wanted: Sequence[bool]
 ) -> Sequence[Tensor | None]:
-    """The gradients through the reference, so that they can be differentiated again."""
-    # Aliases keep apart operands that are the same tensor or were computed from one another.
-    aliases: list[Any] = [None if tensor is None else tensor.view_as(tensor) for tensor in operands]
-    results = reference.conv_lstm(Operands(*aliases), options)
+    """Slower than the kernels' gradients, but open to further differentiation and to transforms."""
+    with torch.enable_grad():
+        # Aliases keep apart operands that are the same tensor or were computed from one another.
+        aliases: list[Any] = [None if each is None else each.view_as(each) for each in operands]
+        results = reference.conv_lstm(Operands(*aliases), options)
     used = [
         (result, gradient)
         for result, gradient in zip(results, incoming, strict=True)
@@ -159,7 +201,7 @@ def _differentiable_gradients(
             [result for result, _ in used],
             [alias for alias, is_wanted in zip(aliases, wanted, strict=False) if is_wanted],
             [gradient for _, gradient in used],
-            create_graph=True,
+            create_graph=torch.is_grad_enabled(),
             allow_unused=True,
         )
     )
