@@ -1,6 +1,6 @@
 """Fused ConvLSTM and tree-CRF kernels for PyTorch."""
 
-from fastconvlstm import functional
+from fastconvlstm import compat, functional
 from fastconvlstm.nn import (
     ConvLSTM,
     ConvLSTM1d,
@@ -21,5 +21,6 @@ __all__ = [
     "ConvLSTMCell3d",
     "TreeCRF",
     "backend",
+    "compat",
     "functional",
 ]

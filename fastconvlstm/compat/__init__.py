@@ -1,0 +1,12 @@
+"""Drop-in classes and weight converters for other libraries."""
+
+from fastconvlstm.compat.checkpoints import convert_state_dict
+from fastconvlstm.compat.convlstm import ConvLSTM, ConvLSTMCell
+from fastconvlstm.compat.keras import from_keras
+
+__all__ = [
+    "ConvLSTM",
+    "ConvLSTMCell",
+    "convert_state_dict",
+    "from_keras",
+]

@@ -1,0 +1,78 @@
+"""What other libraries' cells compute, in plain PyTorch, under their own parameter names."""
+
+import torch
+from torch import nn
+
+
+class JoinedCell(nn.Module):
+    """One convolution over the input joined with h."""
+
+    def __init__(self, in_channels, hidden_channels, kernel_size, name, gate_order, bias=True):
+        super().__init__()
+        self.name, self.gate_order = name, gate_order
+        channels = in_channels + hidden_channels, 4 * hidden_channels
+        self.add_module(name, nn.Conv2d(*channels, kernel_size, padding="same", bias=bias))
+
+    def forward(self, frame, state):
+        hidden, cell = state
+        sums = getattr(self, self.name)(torch.cat([frame, hidden], 1))
+        gates = dict(zip(self.gate_order, sums.chunk(4, 1), strict=True))
+        cell = gates["f"].sigmoid() * cell + gates["i"].sigmoid() * gates["g"].tanh()
+        return gates["o"].sigmoid() * cell.tanh(), cell
+
+
+class NdrplzStack(nn.Module):
+    """Batch first. Gives every layer's output and state."""
+
+    def __init__(self, in_channels, hidden_channels, kernel_sizes, bias=True):
+        super().__init__()
+        self.hidden_channels = hidden_channels
+        sizes = zip([in_channels, *hidden_channels], hidden_channels, kernel_sizes, strict=False)
+        self.cell_list = nn.ModuleList(JoinedCell(*each, "conv", "ifog", bias) for each in sizes)
+
+    def forward(self, frames):
+        outputs, states = [], []
+        for cell, channels in zip(self.cell_list, self.hidden_channels, strict=True):
+            state = [frames.new_zeros(len(frames), channels, *frames.shape[3:])] * 2
+            steps = []
+            for frame in frames.unbind(1):
+                state = list(cell(frame, state))
+                steps.append(state[0])
+            frames = torch.stack(steps, 1)
+            outputs.append(frames)
+            states.append(state)
+        return outputs, states
+
+
+class OpenSTLCell(nn.Module):
+    def __init__(self, in_channels, hidden_channels):
+        super().__init__()
+
+        def convolution(channels, gates):
+            return nn.Sequential(
+                nn.Conv2d(channels, gates * hidden_channels, 3, padding=1, bias=False)
+            )
+
+        self.conv_x, self.conv_h = convolution(in_channels, 4), convolution(hidden_channels, 4)
+        self.conv_o = convolution(2 * hidden_channels, 1)
+        self.conv_last = nn.Conv2d(2 * hidden_channels, hidden_channels, 1, bias=False)
+
+    def forward(self, frame, state):
+        i, f, g, o = (self.conv_x(frame) + self.conv_h(state[0])).chunk(4, 1)
+        cell = f.sigmoid() * state[1] + i.sigmoid() * g.tanh()
+        return o.sigmoid() * cell.tanh(), cell
+
+
+class HzzoneCell(nn.Module):
+    def __init__(self, in_channels, hidden_channels, map_size):
+        super().__init__()
+        self._conv = nn.Conv2d(in_channels + hidden_channels, 4 * hidden_channels, 3, padding=1)
+        self.Wci, self.Wcf, self.Wco = (
+            nn.Parameter(torch.randn(1, hidden_channels, *map_size)) for _ in range(3)
+        )
+
+    def forward(self, frame, state):
+        hidden, old = state
+        i, f, g, o = self._conv(torch.cat([frame, hidden], 1)).chunk(4, 1)
+        cell = (f + self.Wcf * old).sigmoid() * old + (i + self.Wci * old).sigmoid() * g.tanh()
+        return (o + self.Wco * cell).sigmoid() * cell.tanh(), cell
