@@ -98,8 +98,6 @@ def check_labels(problem: Problem) -> None:
         _refuse("labels", labels, wrong, f"{expected}, or {UNKNOWN_LABEL} for an unknown one")
 
 
-def explain_fault(problem: Problem) -> None:
-    """Raises the error for the parent, count or label that a kernel has refused."""
+def check_values(problem: Problem) -> None:
     node_depths(read_parents(problem))
     check_labels(problem)
-    raise RuntimeError("parents, labels or num_labels changed while a kernel was reading them")

@@ -1,6 +1,6 @@
 """What every back end receives."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -20,8 +20,30 @@ class Problem(NamedTuple):
 
 
 class Gradients(NamedTuple):
-    """One per score of a problem, or None where it is not wanted."""
+    """One per score. The others are found from the emissions', so only they can be left out."""
 
-    emissions: Tensor | None
+    emissions: Tensor
     transitions: Tensor | None
     start: Tensor | None
+
+
+class Backend(Protocol):
+    """Kernels that fill the tensors after `problem`, which has at least one sample and one node.
+
+    All tensors are contiguous. A kernel returns False, having stayed in bounds, if the parents
+    form a cycle or a parent, count or label is out of range.
+    """
+
+    def saved_size(self, problem: Problem) -> int:
+        """How many scores `forward` leaves for `backward`."""
+
+    def forward(self, problem: Problem, values: Tensor, saved: Tensor | None) -> bool:
+        """Each sample's loss, or its log-partition if there are no labels."""
+
+    def backward(
+        self, problem: Problem, saved: Tensor, grad_values: Tensor, gradients: Gradients
+    ) -> bool: ...
+
+    def marginals(self, problem: Problem, result: Tensor) -> bool: ...
+
+    def decode(self, problem: Problem, result: Tensor) -> bool: ...

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fastconvlstm.ops.tree_crf.checks import check_labels, node_depths, read_parents
-from fastconvlstm.ops.tree_crf.problem import UNKNOWN_LABEL, Problem
+from fastconvlstm.ops.tree_crf.problem import UNKNOWN_LABEL, Gradients, Problem
 
 Reduce = Callable[[Tensor], Tensor]
 
@@ -71,31 +71,30 @@ class _Forest:
         scores = scores.masked_fill(~present[..., None], 0)
 
         tables = problem.transitions.to(dtype)
-        if parents.dim() == 2:
+        self.own_trees = parents.dim() == 2
+        if self.own_trees:
             parents = (parents + nodes * torch.arange(batch, device=device)[:, None]).flatten()
-            depths, linked = depths.flatten(), linked.reshape(1, -1)
-            scores = scores.flatten(0, 1)[None]
+            depths = depths.flatten()
             if tables.dim() > 2:
                 tables = tables.expand(batch, nodes, size, size).flatten(0, 1)
 
-        order = depths.argsort(stable=True)
-        self.positions = order.argsort()
+        self.order = depths.argsort(stable=True)
+        self.positions = self.order.argsort()
         widths = depths.bincount(minlength=1)
         firsts = widths.cumsum(0) - widths
-        parents = (self.positions[parents] - firsts[depths - 1])[order]
-        sizes = widths.tolist()
-        self.levels = [
-            _Level(*parts)
-            for parts in zip(
-                scores[:, order].split(sizes, 1),
-                tables[..., order, :, :].split(sizes, -3)
-                if tables.dim() > 2
-                else [tables] * len(sizes),
-                linked[:, order].split(sizes, 1),
-                parents.split(sizes),
-                strict=True,
-            )
-        ]
+        parents = (self.positions[parents] - firsts[depths - 1])[self.order]
+        self.widths = widths.tolist()
+        by_level = [tables] * len(self.widths)
+        if tables.dim() > 2:
+            by_level = list(tables[..., self.order, :, :].split(self.widths, -3))
+        parts = self.cut(scores), by_level, self.cut(linked), parents.split(self.widths)
+        self.levels = [_Level(*level) for level in zip(*parts, strict=True)]
+
+    def cut(self, by_node: Tensor) -> list[Tensor]:
+        """Cuts a tensor of shape (batch, nodes, ...) into one per level."""
+        if self.own_trees:
+            by_node = by_node.flatten(0, 1)[None]
+        return list(by_node[:, self.order].split(self.widths, 1))
 
     def join(self, by_level: list[Tensor]) -> Tensor:
         """Puts one tensor per level back in the shape (batch, nodes, ...)."""
@@ -129,16 +128,80 @@ def value(problem: Problem) -> Tensor:
     return result.to(problem.emissions.dtype)
 
 
+def _conditionals(level: _Level, beliefs: Tensor) -> Tensor:
+    """The probability of a node's label given its parent's."""
+    return _softmax(_pair_scores(level, beliefs))
+
+
+def _downward(forest: _Forest, beliefs: list[Tensor]) -> list[Tensor]:
+    found = [_softmax(beliefs[0])]
+    for level, belief in zip(forest.levels[1:], beliefs[1:], strict=True):
+        pairs = found[-1][:, level.parents, :, None] * _conditionals(level, belief)
+        found.append(torch.where(level.linked[..., None], pairs.sum(-2), _softmax(belief)))
+    return found
+
+
+def _keep_live(forest: _Forest, totals: Tensor, by_node: Tensor) -> Tensor:
+    """Zeroes absent nodes and impossible samples, and spreads NaN over its sample."""
+    by_node = by_node.masked_fill(~(totals < math.inf)[:, None, None], math.nan)
+    return by_node.masked_fill(~forest.present[..., None] | (totals == -math.inf)[:, None, None], 0)
+
+
 def marginals(problem: Problem) -> Tensor:
     forest = _Forest(problem)
     beliefs, totals = forest.upward(_log_sum_exp)
-    found = [_softmax(beliefs[0])]
-    for level, belief in zip(forest.levels[1:], beliefs[1:], strict=True):
-        pairs = found[-1][:, level.parents, :, None] * _softmax(_pair_scores(level, belief))
-        found.append(torch.where(level.linked[..., None], pairs.sum(-2), _softmax(belief)))
-    result = forest.join(found).masked_fill(totals.isnan()[:, None, None], math.nan)
-    counts = forest.present & (totals != -math.inf)[:, None]
-    return result.masked_fill(~counts[..., None], 0).to(problem.emissions.dtype)
+    result = _keep_live(forest, totals, forest.join(_downward(forest, beliefs)))
+    return result.to(problem.emissions.dtype)
+
+
+def marginals_backward(problem: Problem, grad_marginals: Tensor) -> Gradients:
+    """The gradients of marginals without autograd, which an op cannot use.
+
+    Let a labelling's reward be the sum of `grad_marginals` over its labels. A score's gradient is
+    the probability of its use, times how much its use raises the expected reward.
+    """
+    forest = _Forest(problem)
+    levels = forest.levels
+    beliefs, totals = forest.upward(_log_sum_exp)
+    probabilities = _keep_live(forest, totals, forest.join(_downward(forest, beliefs)))
+    found = forest.cut(probabilities)
+
+    # The expected reward of each subtree, given its top node's label or given the parent's.
+    rewards = forest.cut(grad_marginals.to(totals.dtype).masked_fill(probabilities == 0, 0))
+    messages = [torch.zeros_like(reward) for reward in rewards]
+    for depth in range(len(levels) - 1, 0, -1):
+        level = levels[depth]
+        expected = (_conditionals(level, beliefs[depth]) * rewards[depth][..., None, :]).sum(-1)
+        messages[depth] = expected.masked_fill(~level.linked[..., None], 0)
+        rewards[depth - 1] = rewards[depth - 1].index_add(1, level.parents, messages[depth])
+
+    of_nodes: list[Tensor] = []
+    of_pairs = []
+    for depth, level in enumerate(levels):
+        own, reward = found[depth], rewards[depth]
+        as_root = own * (reward - (own * reward).sum(-1, keepdim=True))
+        pairs = own.new_zeros(*own.shape, own.shape[-1])
+        if depth > 0:
+            above = found[depth - 1][:, level.parents, :, None]
+            gains = above * (reward[..., None, :] - messages[depth][..., None])
+            pairs = of_nodes[-1][:, level.parents, :, None] + gains
+            pairs = pairs * _conditionals(level, beliefs[depth])
+            pairs = pairs.masked_fill(~level.linked[..., None, None], 0)
+        of_nodes.append(torch.where(level.linked[..., None], pairs.sum(-2), as_root))
+        of_pairs.append(pairs)
+
+    emissions, transitions, start = problem[:3]
+    of_emissions = _keep_live(forest, totals, forest.join(of_nodes))
+    of_roots = of_emissions.masked_fill(~forest.roots[..., None], 0)
+    return Gradients(
+        _sum_like(of_emissions, emissions),
+        _sum_like(forest.join(of_pairs), transitions),
+        None if start is None else _sum_like(of_roots, start),
+    )
+
+
+def _sum_like(gradient: Tensor, scores: Tensor) -> Tensor:
+    return gradient.sum_to_size(scores.shape).to(scores.dtype).contiguous()
 
 
 @torch.no_grad()

@@ -1,0 +1,33 @@
+// Checks the trees, puts their nodes in order and shares the work out among threads.
+#pragma once
+
+#include <vector>
+
+#include "tree_crf/problem.h"
+
+namespace fcl::tree_crf {
+
+// Past this, a product needs the deeper blocking that only rows of one sample get.
+constexpr Index kMostLabelsForSamplesInLanes = 32;
+
+class Planner {
+ public:
+  // The structure must have at least one sample and one node.
+  Planner(const Structure& structure, Index lanes, Index threads);
+
+  // Null if a parent or a count of labels is out of range, or the parents form a cycle.
+  const Plan* plan() const { return valid_ ? &plan_ : nullptr; }
+
+ private:
+  bool add_steps(Index first_sample, Index samples);
+  void mark_steps(Step* begin, Step* end, Index first_sample, Index samples);
+  bool split_by_subtree(Index jobs);
+
+  const Structure& structure_;
+  std::vector<Step> steps_;
+  std::vector<Block> blocks_;
+  Plan plan_{};
+  bool valid_ = false;
+};
+
+}  // namespace fcl::tree_crf
