@@ -1,0 +1,1 @@
+"""Tree-CRF workloads, and the peers that run them."""

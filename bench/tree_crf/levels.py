@@ -1,0 +1,146 @@
+"""The CRF as a careful user would write it in PyTorch: a level at a time, multiplying exponentials.
+
+It has two advantages over ours. Its levels are found before the clock starts, even for a tree per
+sample, and it does not guard against underflow or -inf.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bench.tree_crf.case import Tensors
+from fastconvlstm.ops.tree_crf.checks import node_depths
+
+# Decoding adds tables to scores in pieces of this many values, which stay in a CPU's cache.
+PIECE = {"cpu": 2**19, "cuda": 2**28}
+
+
+class Levels:
+    """Scores are (nodes, batch, labels), or with `batch_last` (nodes, labels, batch), which suits
+    few labels. Per-sample trees and tables become one forest in a batch of one."""
+
+    def __init__(self, tensors: Tensors, batch_last: bool) -> None:
+        self.tensors = tensors
+        self.axis = 1 if batch_last else 2
+        batch, nodes, _ = tensors.emissions.shape
+        parents, device = tensors.parents, tensors.parents.device
+        self.flat = parents.dim() == 2 or tensors.transitions.dim() == 4
+        if self.flat:
+            offsets = nodes * torch.arange(batch, device=device)[:, None]
+            parents = torch.where(parents < 0, -1, parents + offsets).flatten()
+        depths = node_depths(parents)
+        order = depths.argsort(stable=True)
+        positions = order.argsort()
+        if tensors.mask is not None:
+            order = order[tensors.mask.flatten()[order]]
+            positions[order] = torch.arange(len(order), device=device)
+        widths = depths[order].bincount()
+        self.order, self.widths = order, widths.tolist()
+        self.in_order = not self.flat and order.equal(torch.arange(nodes, device=device))
+        self.roots = self.widths[0]
+        self.parents = positions[parents[order[self.roots :]]]
+        within_level = self.parents - (widths.cumsum(0) - widths)[depths[order[self.roots :]] - 1]
+        self.level_parents = (None, *within_level.split(self.widths[1:]))
+        edges = order[self.roots :]
+        self.tables = edges % nodes if tensors.transitions.dim() == 3 else edges
+
+    def _by_node(self, values: Tensor) -> Tensor:
+        values = values.flatten(0, 1)[:, None] if self.flat else values.transpose(0, 1)
+        return values if self.in_order else values.index_select(0, self.order)
+
+    def _scores(self) -> tuple[Tensor, Tensor]:
+        emissions, tables = self._by_node(self.tensors.emissions), self.tensors.transitions
+        return emissions, tables if tables.dim() == 2 else tables.flatten(0, -3)
+
+    def _split(self, emissions: Tensor) -> list[Tensor]:
+        beliefs = list(emissions.transpose(2, self.axis).contiguous().split(self.widths))
+        start = self.tensors.start
+        beliefs[0] = beliefs[0] + (start if self.axis == 2 else start[:, None])
+        return beliefs
+
+    def _split_tables(self, tables: Tensor) -> Sequence[Any]:
+        if tables.dim() == 2:
+            return [tables] * len(self.widths)
+        return (None, *tables.index_select(0, self.tables).split(self.widths[1:]))
+
+    def _receive(self, beliefs: list[Tensor], depth: int, messages: Tensor) -> None:
+        above = beliefs[depth - 1]
+        if len(above) == 1:
+            beliefs[depth - 1] = above + (messages if len(messages) == 1 else messages.sum(0))
+        else:
+            beliefs[depth - 1] = above.index_add(0, self.level_parents[depth], messages)
+
+    def _log_partitions(self, emissions: Tensor, tables: Tensor) -> Tensor:
+        beliefs, weights = self._split(emissions), self._split_tables(tables.exp())
+        tops = []
+        for depth in range(len(beliefs) - 1, 0, -1):
+            top = beliefs[depth].detach().amax(self.axis, keepdim=True)
+            own = (beliefs[depth] - top).exp()
+            sums = weights[depth] @ own if self.axis == 1 else own @ weights[depth].mT
+            self._receive(beliefs, depth, sums.log())
+            tops.append(top)
+        roots = beliefs[0].logsumexp(self.axis)
+        by_node = torch.cat([roots, *(top.squeeze(self.axis) for top in reversed(tops))])
+        if not self.flat:
+            return by_node.sum(0)
+        batch, nodes = self.tensors.labels.shape
+        return by_node.new_zeros(batch).index_add(0, self.order // nodes, by_node[:, 0])
+
+    def log_partition(self) -> Tensor:
+        return self._log_partitions(*self._scores())
+
+    def marginals(self, create_graph: bool = False) -> Tensor:
+        total = self.log_partition().sum()
+        return torch.autograd.grad(total, self.tensors.emissions, create_graph=create_graph)[0]
+
+    def loss(self) -> Tensor:
+        emissions, tables = self._scores()
+        labels, size = self._by_node(self.tensors.labels), emissions.shape[2]
+        pairs = labels.index_select(0, self.parents) * size + labels[self.roots :]
+        if tables.dim() == 3:
+            pairs += self.tables[:, None] * size**2
+        gold = emissions.gather(2, labels[..., None]).sum()
+        gold = gold + tables.flatten().gather(0, pairs.flatten()).sum()
+        gold = gold + self.tensors.start.gather(0, labels[: self.roots].flatten()).sum()
+        return (self._log_partitions(emissions, tables).sum() - gold) / len(self.tensors.labels)
+
+    def _best_messages(self, tables: Tensor, beliefs: Tensor) -> Tensor:
+        size = tables.shape[-1]
+        count = max(PIECE[beliefs.device.type] // (beliefs[0].numel() * size), 1)
+        if len(beliefs) > count:
+            pieces = zip(
+                tables.expand(len(beliefs), size, size).split(count),
+                beliefs.split(count),
+                strict=True,
+            )
+            return torch.cat([self._best_messages(*piece) for piece in pieces])
+        if self.axis == 1:
+            return (tables[..., None] + beliefs[:, None]).amax(2)
+        return (tables[..., None, :, :] + beliefs[:, :, None]).amax(3)
+
+    def decode(self) -> Tensor:
+        """Searches one row of each table again, since `amax` is much quicker than `max`."""
+        emissions, all_tables = self._scores()
+        beliefs, tables = self._split(emissions), self._split_tables(all_tables)
+        for depth in range(len(beliefs) - 1, 0, -1):
+            self._receive(beliefs, depth, self._best_messages(tables[depth], beliefs[depth]))
+        found = [beliefs[0].max(self.axis).indices]
+        for depth in range(1, len(beliefs)):
+            above, table = found[-1], tables[depth]
+            if len(above) > 1:
+                above = above.index_select(0, self.level_parents[depth])
+            if table.dim() == 2:
+                rows = table[above]
+            else:
+                rows = table.gather(1, above[..., None].expand(len(table), -1, table.shape[2]))
+            found.append((rows + beliefs[depth].transpose(2, self.axis)).max(2).indices)
+        by_node = torch.cat(found)
+        if self.in_order:
+            return by_node.T
+        shape = self.tensors.labels.shape
+        if self.flat:
+            padded = by_node.new_full([shape.numel()], -1)
+            return padded.index_copy_(0, self.order, by_node[:, 0]).view(shape)
+        return torch.empty_like(by_node).index_copy_(0, self.order, by_node).T

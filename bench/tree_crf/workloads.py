@@ -1,0 +1,121 @@
+"""The CRF workloads, and each contender's way of running one."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bench.registry import Builder, Call, Workload
+from bench.report import OURS
+from bench.tree_crf import case as cases
+from bench.tree_crf.case import Case, Tensors
+from bench.tree_crf.levels import Levels
+from fastconvlstm import functional
+
+PUBLISHED = {
+    "event": Case(80, 5, 5, cases.event_tree, "per edge"),
+    "tagging": Case(32, 128, 17, cases.chain),
+    "wide": Case(32, 128, 64, cases.chain),
+    "dependency": Case(64, 80, 17, cases.random_tree, own_trees=True),
+    "ontology": Case(64, 4825, 2, cases.random_tree, "per edge"),
+    "latent": Case(64, 784, 128, cases.pixel_tree, "per edge"),
+}
+
+
+class Ours:
+    def __init__(self, tensors: Tensors) -> None:
+        emissions, transitions, start, parents, mask, labels = tensors
+
+        def bind(function: Callable[..., Tensor], *rest: Tensor) -> Callable[[], Tensor]:
+            return partial(function, emissions, transitions, parents, *rest, start=start, mask=mask)
+
+        self.loss = bind(functional.tree_crf_loss, labels)
+        self.log_partition = bind(functional.tree_crf_log_partition)
+        self.decode = bind(functional.tree_crf_decode)
+        self._marginals = bind(functional.tree_crf_marginals)
+
+    def marginals(self, create_graph: bool = False) -> Tensor:
+        with torch.set_grad_enabled(create_graph):
+            return self._marginals()
+
+
+class PytorchCRF:
+    def __init__(self, tensors: Tensors) -> None:
+        import torchcrf
+
+        self.tensors = tensors
+        self.crf = torchcrf.CRF(len(tensors.start), batch_first=True)
+        del self.crf.transitions, self.crf.start_transitions, self.crf.end_transitions
+        self.crf.transitions, self.crf.start_transitions = tensors.transitions, tensors.start
+        self.crf.end_transitions = torch.zeros_like(tensors.start)
+
+    def loss(self) -> Tensor:
+        return -self.crf(self.tensors.emissions, self.tensors.labels, reduction="mean")
+
+    def decode(self) -> Tensor:
+        return torch.tensor(
+            self.crf.decode(self.tensors.emissions), device=self.tensors.start.device
+        )
+
+
+class TorchStruct:
+    def __init__(self, tensors: Tensors) -> None:
+        self.tensors = tensors
+
+    def _distribution(self) -> Any:
+        import torch_struct
+
+        emissions, transitions, start = self.tensors.scores
+        edges = emissions[:, 1:, :, None] + transitions.T  # It indexes [next label, label].
+        first = edges[:, :1] + (emissions[:, 0] + start)[:, None, None]
+        return torch_struct.LinearChainCRF(torch.cat([first, edges[:, 1:]], 1))
+
+    def loss(self) -> Tensor:
+        chain, labels = self._distribution(), self.tensors.labels
+        pairs = labels[:, 1:] * len(self.tensors.start) + labels[:, :-1]
+        gold = chain.log_potentials.flatten(2).gather(2, pairs[..., None]).sum((1, 2))
+        return (chain.partition - gold).mean()
+
+    def decode(self) -> Tensor:
+        edges = self._distribution().argmax
+        return torch.cat([edges[:, :1].sum(2), edges.sum(3)], 1).argmax(2)
+
+
+def build(contender: Callable[[Tensors], Any], case: Case, mode: str) -> Call:
+    tensors = case.tensors(requires_grad=mode in (cases.TRAINING, cases.MARGINALS_TRAINING))
+    tensors.emissions.requires_grad |= mode == cases.MARGINALS
+    crf = contender(tensors)
+    incoming = torch.randn_like(tensors.emissions) if mode == cases.MARGINALS_TRAINING else None
+
+    def differentiate(result: Tensor) -> Sequence[Tensor]:
+        return [result, *torch.autograd.grad(result, tensors.scores, incoming)]
+
+    calls: dict[str, Call] = {
+        cases.TRAINING: lambda: differentiate(crf.loss()),
+        cases.MARGINALS_TRAINING: lambda: differentiate(crf.marginals(create_graph=True)),
+        cases.DECODING: lambda: [crf.decode()],
+        cases.MARGINALS: lambda: [crf.marginals()],
+        cases.LOG_PARTITION: lambda: [crf.log_partition()],
+    }
+    return calls[mode]
+
+
+def workload(name: str, case: Case, mode: str, libraries: bool = False) -> Workload:
+    """With `libraries`, a chain also runs on the packages that are made for chains."""
+    contenders: dict[str, Callable[[Tensors], Any]] = {OURS: Ours}
+    contenders["levels"] = partial(Levels, batch_last=False)
+    if not case.own_trees and case.tables != "per sample":
+        contenders["levels, batch last"] = partial(Levels, batch_last=True)
+    if libraries and case.tree is cases.chain:
+        contenders["pytorch-crf"] = PytorchCRF
+        if case.labels <= 32 or case.device != "cpu":  # Its memory grows with the cube.
+            contenders["torch-struct"] = TorchStruct
+    builders: dict[str, Builder] = {
+        name: partial(build, contender, case, mode) for name, contender in contenders.items()
+    }
+    # The peers' float32 sums are less precise than ours, and may settle a near tie differently.
+    return Workload(
+        name, mode, builders, str(case), tolerance=1e-2 if mode == cases.DECODING else 1e-3
+    )
