@@ -113,9 +113,16 @@ def _describe(source, metadata, launches):
 
     files = get_cache_manager(metadata.hash)
     binary, ptx = (files.get_file(f"{metadata.name}.{kind}") for kind in ("cubin", "ptx"))
-    command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", binary]
-    usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+    def dump(tool, option):
+        command = [tool.path, option, binary]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+    usage = dump(triton.knobs.nvidia.cuobjdump, "--dump-resource-usage")
     registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
+    # LLVM sometimes leaves a stack slot that nothing stores to.
+    if stack and "STL" not in dump(triton.knobs.nvidia.nvdisasm, "--print-code"):
+        stack = 0
     names = source.fn.arg_names
     constants = {names[path[0]]: repr(value) for path, value in source.constants.items()}
     return (

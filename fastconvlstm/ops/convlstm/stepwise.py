@@ -147,7 +147,9 @@ class ForwardPass(_Pass):
 
     def _run(self, results: Results, saved: Saved | None) -> None:
         operands = self.operands
-        bias = None if operands.bias is None else operands.bias.to(self.wide).contiguous()
+        bias = operands.bias
+        if bias is not None:
+            bias = self.layout.pack(bias[None, None, :, None], self.wide).view(-1)
         peephole = self.pack_peephole()
         hidden = self.pack_state(operands.h_0, self.narrow)
         cell = self.pack_state(operands.c_0, self.wide)
