@@ -56,7 +56,8 @@ def select_jobs(arguments: argparse.Namespace) -> Iterator[Job]:
         ]
         seconds = suite.seconds if arguments.seconds is None else arguments.seconds
         for threads in arguments.threads or (suite.threads if device == "cpu" else [1]):
-            yield from (Job(name, workload, device, threads, seconds) for workload in workloads)
+            for workload in workloads:
+                yield Job(name, workload, device, threads, seconds, suite.measures)
 
 
 def command_for(suite: str, arguments: argparse.Namespace) -> str:
@@ -78,6 +79,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error(f"SUITE: expected some of {suite_names()}, got {sorted(unknown)}")
     if min(arguments.threads or [1]) < 1:
         parser.error(f"--threads: expected positive counts, got {arguments.threads}")
+    if not 0.5 <= arguments.max_gflop <= 10_000:
+        parser.error(f"--max-gflop: expected 0.5 to 10000, got {arguments.max_gflop}")
     if arguments.device == "cuda" and not (arguments.list or torch.cuda.is_available()):
         parser.error("--device cuda: torch finds no CUDA device")
     jobs = list(select_jobs(arguments))

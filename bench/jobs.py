@@ -1,12 +1,13 @@
 """The pytest side: each selected workload, at each thread count, is one benchmark."""
 
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import pytest
 import torch
-from pytest_benchmark.fixture import BenchmarkFixture
 
+from bench.memory import measure_memory
 from bench.registry import Workload
 from bench.report import Result
 from bench.timing import time_workload
@@ -19,6 +20,7 @@ class Job:
     device: str
     threads: int
     seconds: float
+    measures: tuple[str, ...]
     result: Result | None = None  # Set once the job has passed.
 
     @property
@@ -41,7 +43,7 @@ def run_jobs(jobs: Sequence[Job], pytest_arguments: Sequence[str] = ()) -> int:
     return int(pytest.main(arguments, plugins=[JobsPlugin(jobs)]))
 
 
-def test_workload(benchmark: BenchmarkFixture, job: Job) -> None:
+def test_workload(request: pytest.FixtureRequest, job: Job) -> None:
     workload = job.workload
     torch.set_num_threads(job.threads)
     # Otherwise the shapes of earlier workloads use up torch.compile's limit on recompilation.
@@ -49,6 +51,12 @@ def test_workload(benchmark: BenchmarkFixture, job: Job) -> None:
     result = Result(
         workload.name, workload.mode, job.threads, workload.shape, workload.flops, workload.in_mean
     )
-    time_workload(benchmark, workload, result, job.device, job.seconds)
-    benchmark.extra_info["seconds"] = result.seconds
+    if "time" in job.measures:
+        benchmark = request.getfixturevalue("benchmark")
+        time_workload(benchmark, workload, result, job.device, job.seconds)
+        benchmark.extra_info["seconds"] = result.seconds
+    if "memory" in job.measures:
+        if sys.platform != "linux":
+            pytest.skip("resident memory is read from Linux's /proc")
+        result.peak_bytes = measure_memory(workload)
     job.result = result

@@ -1,4 +1,4 @@
-"""Copies runs into bench/results, and rewrites the docs' tables from what is there.
+"""Copies runs into bench/results, and redraws the docs' tables and the chart from what is there.
 
 A page asks for a report with the lines `<!-- bench cpu-convlstm -->` and `<!-- /bench -->`.
 """
@@ -8,9 +8,10 @@ import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from bench.registry import render
+from bench.registry import load_suite, render
 from bench.report import ROOT, Report
 
+CHART = Path("docs/speed-ups.svg")
 SLOT = re.compile(r"(<!-- bench (\S+) -->\n).*?(<!-- /bench -->)", re.DOTALL)
 
 
@@ -34,6 +35,16 @@ def publish(runs: Iterable[Path], root: Path = ROOT) -> None:
         if (filled := fill_slots(page, reports)) != page:
             path.write_text(filled, encoding="utf-8")
             print(f"Updated {path.relative_to(root)}")
+    charted = {
+        title: report
+        for report in reports.values()
+        if report.device == "cpu" and (title := load_suite(report.suite).chart_title)
+    }
+    if charted:
+        from bench.chart import draw_chart  # Nothing else needs matplotlib.
+
+        draw_chart(charted, root / CHART)
+        print(f"Updated {CHART}")
 
 
 def main() -> None:

@@ -69,16 +69,21 @@ class Suite:
         devices: The device types that it runs on.
         threads: The CPU thread counts that it runs at, unless the command line names others.
         seconds: The time to spend on the rounds of one workload, beyond the fewest allowed.
+        measures: "time", "memory" or both. Memory is measured in a new process, so it needs
+            builders that can be pickled.
         columns: Extra columns of the tables, by heading.
         tables: Lays out the results, given those columns.
+        chart_title: Gives the CPU results a panel in the README's chart.
     """
 
     workloads: Callable[[Settings], Iterable[Workload]]
     devices: tuple[str, ...] = ("cpu",)
     threads: tuple[int, ...] = (1, 2)
     seconds: float = 1.5
+    measures: tuple[str, ...] = ("time",)
     columns: Columns = field(default_factory=dict)
     tables: Callable[[Sequence[Result], Columns], str] = speed_tables
+    chart_title: str = ""
 
 
 def suite_names() -> list[str]:

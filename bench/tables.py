@@ -27,6 +27,15 @@ def speed_tables(results: Sequence[Result], columns: Columns) -> str:
     return "\n\n".join(sections)
 
 
+def side_by_side(results: Sequence[Result]) -> str:
+    """Speed-ups alone: a row for each workload, and a column for each mode and thread count."""
+    rows = {result.name: {"Workload": result.name, "Shape": result.shape} for result in results}
+    for (mode, threads), group in sorted(by_mode_and_threads(results).items()):
+        for result in group:
+            rows[result.name][describe_group(mode, threads)] = format_ratio(result.speed_up())
+    return markdown_table(list(rows.values()))
+
+
 def speed_row(result: Result, columns: Columns, with_runtimes: bool = False) -> Row:
     def fastest(pytorch_only: bool) -> str:
         peer = result.fastest_peer(pytorch_only=pytorch_only)
@@ -65,6 +74,10 @@ def format_ratio(ratio: float) -> str:
 def format_seconds(seconds: float) -> str:
     milliseconds = seconds * 1e3
     return f"{milliseconds:#.3g} ms" if milliseconds < 99.95 else f"{milliseconds:,.0f} ms"
+
+
+def format_bytes(count: int) -> str:
+    return f"{count / 2**20:,.0f} MiB"
 
 
 def markdown_table(rows: Sequence[Row]) -> str:

@@ -22,7 +22,7 @@ class Case:
         size: The map, with one to three axes.
         interface: "layer" for a whole sequence, "cell" for a call a step, or "compat".
         options: Keywords of the layer's constructor.
-        call_option: "lengths", "mask" or "steps", to pass that keyword at the call.
+        call_option: Gives the call "lengths", a "mask", a "packed" input, or "steps" and no input.
         autocast: The autocast dtype, if any.
     """
 
@@ -37,6 +37,10 @@ class Case:
     call_option: str | None = None
     autocast: torch.dtype | None = None
     device: str = "cpu"
+
+    @property
+    def time_axis(self) -> int:
+        return int(self.options.get("batch_first", False))
 
     def describe(self) -> str:
         return (
@@ -55,8 +59,20 @@ class Case:
         return torch.randn(shape, generator=generator, device=self.device)
 
     def frames(self) -> Tensor:
-        """The input, (T, B, C, *size) and contiguous."""
-        return self.random(self.steps, self.batch, self.in_channels, *self.size, seed=1)
+        """The input, (T, B, C, *size) and contiguous. Without one, h_0 and c_0 stacked."""
+        if self.call_option == "steps":
+            return self.random(2, self.batch, self.hidden_channels, *self.size, seed=1)
+        leading = (self.batch, self.steps) if self.time_axis else (self.steps, self.batch)
+        return self.random(*leading, self.in_channels, *self.size, seed=1)
+
+    def mask(self) -> Tensor | None:
+        """(T, B), with about a quarter of the frames absent: any for a mask, else the last."""
+        if self.call_option == "mask":
+            return self.random(self.steps, self.batch, seed=0) < 0.67
+        if self.call_option in ("lengths", "packed"):
+            lengths = torch.linspace(self.steps, self.steps / 2, self.batch).ceil()
+            return (torch.arange(self.steps)[:, None] < lengths).to(self.device)
+        return None
 
     def module(self, kind: str = "") -> nn.Module:
         """Our layer, or our cell if `kind` is "Cell". Every contender starts from its weights."""
@@ -64,6 +80,9 @@ class Case:
         make = getattr(fastconvlstm, f"ConvLSTM{kind}{suffix}")
         torch.manual_seed(0)
         module = make(self.in_channels, self.hidden_channels, self.kernel, **self.options)
+        for name, weight in module.named_parameters():
+            if "peephole" in name:  # They start at zero, which would hide a fault from the check.
+                nn.init.uniform_(weight, -0.5, 0.5)
         return module.to(self.device)
 
     def joined_weights(self) -> tuple[Tensor, Tensor]:

@@ -3,8 +3,10 @@
 from collections.abc import Mapping
 from functools import partial
 
-from bench.convlstm import ours, plain
-from bench.convlstm.case import Case
+import torch
+
+from bench.convlstm import ours, plain, plain_options
+from bench.convlstm.case import TRAINING, Case
 from bench.registry import Builder, Workload
 from bench.report import OURS
 
@@ -25,17 +27,27 @@ def workload(
     name: str, case: Case, mode: str, more_peers: Mapping[str, Builder] | None = None
 ) -> Workload:
     """Ours beside the eager loop in both memory formats, and beside `more_peers`."""
+    is_plain = case.options.keys() <= {"batch_first"} and case.call_option is None
+    build_peer = plain.build if is_plain else plain_options.build
     contenders: dict[str, Builder] = {
         OURS: partial(ours.build, case, mode),
-        "eager": partial(plain.build, case, mode),
+        "eager": partial(build_peer, case, mode),
     }
     if len(case.size) > 1:
-        contenders["channels-last"] = partial(plain.build, case, mode, channels_last=True)
+        contenders["channels-last"] = partial(build_peer, case, mode, channels_last=True)
     return Workload(
         name,
         mode,
         {**contenders, **(more_peers or {})},
         shape=case.describe(),
-        flops=case.flops(mode),
-        tolerance=1e-4 if case.autocast is None else 5e-2,
+        flops=case.flops(mode) if is_plain else 0,
+        tolerance=_tolerance(case, mode),
     )
+
+
+def _tolerance(case: Case, mode: str) -> float:
+    if case.autocast is not None:  # The peers keep c, and sum the gradients, in 16 bits.
+        return 8 * torch.finfo(case.autocast).eps
+    # Rounding moves about one value in a million across a kink, which changes its whole gradient.
+    has_kinks = "activation" in case.options or "gate_activation" in case.options
+    return 1e-2 if has_kinks and mode == TRAINING else 1e-4

@@ -23,4 +23,4 @@ def workloads(settings: Settings) -> Iterator[Workload]:
             yield replace(workload(name, case, mode, peers), in_mean=case.kernel > 1)
 
 
-SUITE = Suite(workloads)
+SUITE = Suite(workloads, chart_title="ConvLSTM")

@@ -14,4 +14,4 @@ def workloads(settings: Settings) -> Iterator[Workload]:
             yield workload(name, replace(case, device=settings.device), mode, libraries=True)
 
 
-SUITE = Suite(workloads, devices=("cpu", "cuda"))
+SUITE = Suite(workloads, devices=("cpu", "cuda"), chart_title="Tree CRF")

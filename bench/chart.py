@@ -1,0 +1,52 @@
+"""The README's chart: a panel for each suite, and a bar for each workload and mode."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from bench.report import Report
+from bench.tables import by_mode_and_threads
+
+COLORS = ("#2563a8", "#e8923a", "#4a9a6a")
+
+
+def draw_chart(reports: Mapping[str, Report], path: Path) -> None:
+    """Draws `reports`, by title, each at its highest thread count."""
+    figure = Figure(figsize=(5 * len(reports), 4.4), layout="constrained")
+    panels = figure.subplots(1, len(reports), squeeze=False)[0]
+    for axes, (title, report) in zip(panels, reports.items(), strict=True):
+        _draw_panel(axes, title, report)
+    hardware = dict.fromkeys(report.machine.partition(")")[0] + ")" for report in reports.values())
+    figure.supxlabel(
+        f"Speed-up over the fastest PyTorch peer, on {' and '.join(hardware)}", size=10
+    )
+    # With a fixed salt and no date, the same results give the same file.
+    with matplotlib.rc_context({"svg.hashsalt": "chart", "svg.fonttype": "none"}):
+        figure.savefig(path, metadata={"Date": None})
+
+
+def _draw_panel(axes: Axes, title: str, report: Report) -> None:
+    threads = max(result.threads for result in report.results)
+    groups = by_mode_and_threads(result for result in report.results if result.threads == threads)
+    names = list(dict.fromkeys(result.name for result in report.results))
+    thickness = 0.8 / len(groups)
+    for index, ((mode, _), results) in enumerate(groups.items()):
+        offset = (index + 0.5) * thickness - 0.4
+        bars = axes.barh(
+            [names.index(result.name) + offset for result in results],
+            [result.speed_up(pytorch_only=True) for result in results],
+            thickness,
+            color=COLORS[index % len(COLORS)],
+            label=mode,
+        )
+        axes.bar_label(bars, fmt="%.1fx", padding=2, size=8)
+    axes.axvline(1, color="0.25", linewidth=0.8, linestyle=":")
+    axes.set(
+        yticks=range(len(names)), yticklabels=names, ylim=(len(names) - 0.5, -0.5), xmargin=0.12
+    )
+    axes.set_title(f"{title}, {threads} thread{'s' if threads > 1 else ''}", pad=24, weight="bold")
+    axes.legend(loc="lower center", bbox_to_anchor=(0.5, 0.98), ncols=len(groups), frameon=False)
+    axes.spines[["top", "right"]].set_visible(False)

@@ -1,0 +1,66 @@
+"""Each option of the layer beside its plain PyTorch equivalent, on one mid-sized shape."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from bench.convlstm.case import INFERENCE, MODES, Case
+from bench.convlstm.workloads import workload
+from bench.registry import Settings, Suite, Workload
+from bench.report import Result
+from bench.tables import Columns, side_by_side
+
+BASE = Case(4, 8, 16, 32, (24, 24), 3)
+SMALL = Case(2, 4, 16, 32, (12, 12), 3)  # Without hardware bf16, PyTorch is very slow at it.
+
+CONSTRUCTOR_OPTIONS: list[dict[str, Any]] = [
+    {"batch_first": True},
+    {"num_layers": 2},
+    {"bidirectional": True},
+    {"peephole": True},
+    {"peephole": BASE.size},
+    {"activation": "relu"},
+    {"gate_activation": "hard_sigmoid"},
+    {"stride": 2, "padding": 1},
+    {"dilation": 2},
+    {"padding": "valid"},
+    {"padding_mode": "reflect"},
+    {"padding_mode": "circular"},
+    {"return_sequences": False},
+    {"recompute": True},
+]
+
+CASES = {
+    "none": BASE,
+    **{
+        " ".join(f"{name}={value}" for name, value in options.items()): replace(
+            BASE, options=options
+        )
+        for options in CONSTRUCTOR_OPTIONS
+    },
+    **{name: replace(BASE, call_option=name) for name in ("lengths", "mask", "packed")},
+    "no input": replace(BASE, in_channels=0, call_option="steps"),
+    "cell": replace(BASE, interface="cell"),
+    "compat": replace(BASE, interface="compat", options={"batch_first": True}),
+    "5x5": replace(BASE, kernel=5),
+    "7x7": replace(BASE, batch=1, kernel=7),
+    "1-D": replace(BASE, size=(576,)),
+    "3-D": replace(BASE, batch=2, size=(8, 8, 8)),
+    "autocast": replace(SMALL, autocast=torch.bfloat16),
+}
+
+
+def workloads(settings: Settings) -> Iterator[Workload]:
+    for mode in MODES:
+        for name, case in CASES.items():
+            if not (mode == INFERENCE and case.options.get("recompute")):
+                yield workload(name, case, mode)
+
+
+def tables(results: Sequence[Result], columns: Columns) -> str:
+    return f"Speed-up over the faster plain loop:\n\n{side_by_side(results)}"
+
+
+SUITE = Suite(workloads, seconds=0.5, tables=tables)
