@@ -5,7 +5,6 @@ import importlib
 import os
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -25,11 +24,13 @@ if _instruction_set := os.environ.get("FASTCONVLSTM_ISA"):
     native.set_target(_instruction_set)
 
 
-def as_array(tensor: Tensor | None) -> np.ndarray | None:
-    """Views a CPU tensor as an array. Only a misaligned tensor is copied, and so never an output."""
+def as_array(tensor: Tensor | None, kept_axes: int = -1) -> Any:
+    """Views a CPU tensor as an array, with any axes after the first `kept_axes` merged.
+
+    It is copied only if it is misaligned or cannot be merged, and so never if it is an output.
+    """
     if tensor is None:
         return None
-    # Through DLPack, because `numpy` forbids ever resizing its tensor's storage, which FSDP does.
+    # Not `numpy`, which is slower and forbids ever resizing its tensor's storage, as FSDP does.
     exported = torch._C._to_dlpack(tensor.resolve_neg() if tensor.is_neg() else tensor)
-    array = torch._C._from_dlpack(exported).numpy()
-    return array if array.flags.aligned else array.copy()
+    return native.as_array(exported, kept_axes)

@@ -84,8 +84,7 @@ def _flat(tensor: Tensor | None, leading_axes: int) -> np.ndarray | None:
     """In float32, with the other axes merged. That is a view of any buffer that the kernels fill."""
     if tensor is None:
         return None
-    array = as_array(tensor if tensor.dtype == torch.float32 else tensor.float())
-    return array.reshape(*array.shape[:leading_axes], -1)
+    return as_array(tensor if tensor.dtype == torch.float32 else tensor.float(), leading_axes)
 
 
 def _describe(operands: Operands, options: Options) -> tuple[Any, Any]:
