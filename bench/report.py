@@ -69,7 +69,7 @@ class Report:
 
 def describe_machine(device: str, results: Iterable[Result]) -> str:
     """Names the hardware, and the versions of what took part in `results`."""
-    packages = {"torch": torch.__version__}
+    packages = {"torch": str(torch.__version__)}
     if device == "cuda":
         hardware = torch.cuda.get_device_name()
         packages["triton"] = importlib.metadata.version("triton")

@@ -14,7 +14,7 @@ CONVOLUTIONS: dict[int, Callable[..., Tensor]] = {1: F.conv1d, 2: F.conv2d, 3: F
 
 
 class PlainCell(nn.Module):
-    def __init__(self, weight: Tensor, bias: Tensor, output_gate_last: bool) -> None:
+    def __init__(self, weight: Tensor, bias: Tensor, output_gate_last: bool = True) -> None:
         super().__init__()
         self.weight = nn.Parameter(weight)
         self.bias = nn.Parameter(bias)

@@ -124,7 +124,8 @@ def build(case: Case, mode: str, *, channels_last: bool = False) -> Call:
         return [frames]
 
     def arrange(gradients: Sequence[Tensor]) -> list[Tensor]:
-        remaining, arranged = iter(gradients), []
+        remaining = iter(gradients)
+        arranged: list[Tensor] = []
         for direction in directions:
             first, *others = (next(remaining) for _ in direction.trained())
             arranged += first.split(direction.channels, 1) if direction.is_joined else [first]

@@ -69,12 +69,12 @@ def _as_call(case: Case, run: Run) -> Call:
 
 def _model(case: Case) -> bytes:
     """The whole sequence unrolled, or one step of it for a cell."""
-    from onnx import TensorProto, helper, numpy_helper
+    from onnx import NodeProto, TensorProto, helper, numpy_helper
 
     steps = 1 if case.interface == "cell" else case.steps
     weight, bias = case.joined_weights()
     constants = {"weight": weight.numpy(), "bias": bias.numpy(), "time_axis": np.array([0])}
-    nodes = []
+    nodes: list[NodeProto] = []
 
     def add(operator: str, *inputs: str, **attributes: object) -> str:
         name = f"value_{len(nodes)}"

@@ -62,12 +62,14 @@ def read_frame(path: Path, *, no_data: float | None = None, indices: bool = Fals
             raise ValueError("it holds several frames; save each as a file of its own")
         upright = ImageOps.exif_transpose(image)
         if upright.mode == "F" or upright.mode.startswith("I"):
-            stored = values = np.atleast_3d(upright).astype(np.float32)
+            stored = values = np.atleast_3d(np.asarray(upright)).astype(np.float32)
             full_scale = 1 if upright.mode == "F" else 65535
         else:
             is_palette = upright.mode == "P"
-            values = np.atleast_3d(upright) if is_palette and indices else _colors(upright)
-            stored = np.atleast_3d(upright) if is_palette else values
+            values = (
+                np.atleast_3d(np.asarray(upright)) if is_palette and indices else _colors(upright)
+            )
+            stored = np.atleast_3d(np.asarray(upright)) if is_palette else values
             full_scale = 255
             if no_data is not None and no_data not in range(256):
                 raise ValueError(f"its values run from 0 to 255, so no_data cannot be {no_data:g}")
