@@ -1,0 +1,1 @@
+"""The parts of predict_frames.py that are not the model: data, timing and the picture."""
