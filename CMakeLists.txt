@@ -20,6 +20,9 @@ find_package(pybind11 CONFIG REQUIRED)
 
 include_directories(csrc)
 add_compile_options(-Wall -Wextra -Wno-psabi -ffp-contract=fast -fno-math-errno)
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+  add_compile_options(-fira-region=one)  # Or GCC spills a sum in the product's innermost loop.
+endif()
 if(FASTCONVLSTM_WERROR)
   add_compile_options(-Werror)
 endif()

@@ -16,32 +16,39 @@ struct Exponential {
   V excess;
 };
 
-constexpr double inverse_factorial(int n) { return n <= 1 ? 1.0 : inverse_factorial(n - 1) / n; }
+// A variable, because GCC turns a comparison with a constant into a blend, not a min or max.
+template <class T, int Factor>
+inline T exp_argument_limit = kExpLimit<T> / Factor;
 
-// Clamps x to +-kExpLimit. NaN gives a NaN excess.
-template <class V>
+// Of r^power in the Taylor series of 2^r.
+constexpr double exp2_coefficient(int power) {
+  return power == 0 ? 1.0 : exp2_coefficient(power - 1) * 0.69314718055994530942 / power;
+}
+
+// Splits exp(Factor * x), with the argument clamped to +-kExpLimit. NaN gives a NaN excess.
+template <int Factor = 1, class V>
 FCL_INLINE Exponential<V> split_exp(V x) {
   using T = ScalarOf<V>;
   constexpr bool single = sizeof(T) == 4;
-  constexpr int mantissa_bits = single ? 23 : 52;
+  constexpr int mantissa_bits = single ? 23 : 52, size = Factor < 0 ? -Factor : Factor;
   // Adding this rounds to an integer and leaves its biased exponent in the low mantissa bits.
   constexpr T rounder = T(3LL << (mantissa_bits - 1)) + (single ? 127 : 1023);
-  // ln 2 in two parts, the first so short that its product with any exponent is exact.
-  constexpr T ln2_high = 0.693145751953125, ln2_low = T(1.42860682030941723212e-6);
-  // Taylor terms needed for the last bit on |remainder| <= ln(2) / 2.
-  constexpr int degree = single ? 7 : 13;
+  // Rounding this constant costs no more accuracy than the rounding of x itself has.
+  constexpr T to_base_two = T(Factor * 1.44269504088896340736);
+  // Taylor terms needed for the last bit on |remainder| <= 1/2.
+  constexpr int degree = single ? 6 : 13;
 
-  x = min(broadcast(kExpLimit<T>), max(broadcast(-kExpLimit<T>), x));
-  const V shifted = x * T(1.44269504088896340736) + rounder;
-  const V exponent = shifted - rounder;
-  const V remainder = x - exponent * ln2_high - exponent * ln2_low;
-  V series = broadcast(T(inverse_factorial(degree)));
-  unroll<degree - 2>([&](auto term) FCL_LAMBDA {
-    constexpr T coefficient = T(inverse_factorial(degree - 1 - decltype(term){}));
+  x = max(broadcast(exp_argument_limit<T, -size>), x);
+  x = min(broadcast(exp_argument_limit<T, size>), x);
+  const V shifted = x * to_base_two + rounder;
+  const V remainder = x * to_base_two - (shifted - rounder);
+  V series = broadcast(T(exp2_coefficient(degree)));
+  unroll<degree - 1>([&](auto term) FCL_LAMBDA {
+    constexpr T coefficient = T(exp2_coefficient(degree - 1 - decltype(term){}));
     series = series * remainder + coefficient;
   });
   using Bits = Vector<std::conditional_t<single, std::uint32_t, std::uint64_t>>;
-  return {V(Bits(shifted) << mantissa_bits), series * (remainder * remainder) + remainder};
+  return {V(Bits(shifted) << mantissa_bits), series * remainder};
 }
 
 }  // namespace fcl::FCL_TARGET

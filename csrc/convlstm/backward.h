@@ -75,8 +75,6 @@ class Backward {
 
  private:
   static constexpr Index kNoStep = -1;
-  static constexpr Index kRecordFloats = kSavedValues * kLanes;
-
   void read_final_gradients() {
     __builtin_memset(bias_sums_, 0,
                      engine_.max_tile_shares() * planes_ * kBlockFloats * sizeof(double));
@@ -170,10 +168,18 @@ class Backward {
       float* const grad_convolved =
           gradients_.convolved_input.data ? grad_convolved_.at(sample, plane) : nullptr;
       float* const outputs = from_outputs_.is_identity() ? row : scratch.elements;
+      Lookahead next_row{address_of(row, grad_gates_.row_stride()),
+                         grad_gates_.point_stride() * Index{sizeof(float)}};
       if (engine_.tiling.overhangs(tile))
         __builtin_memset(outputs, 0, engine_.tiling.outputs() * kBlockFloats * sizeof(float));
       engine_.tiling.for_each_output(tile, [&](Index output, Index pixel) FCL_LAMBDA {
         const float* record = saved + pixel * kRecordFloats;
+        unroll<2>([&](auto) FCL_LAMBDA { next_row.fetch<Cache::kL1, kBlockLines>(); });
+        const Index later = pixel + kPixelsAhead;
+        prefetch<Cache::kL1, kRecordLines>(address_of(saved, later * kRecordFloats));
+        prefetch<Cache::kL1>(address_of(old_cells.data, later * old_cells.stride));
+        prefetch<Cache::kL1>(address_of(grad_hiddens, later * kLanes));
+        prefetch<Cache::kL1>(address_of(grad_cells, later * kLanes));
         Floats values[kGates], peepholes[kPeepholes] = {};
         unroll<kGates>([&](auto gate) FCL_LAMBDA { values[gate] = load(record + gate * kLanes); });
         if (gates.has_peepholes()) engine_.load_peepholes(plane, pixel, peepholes);

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "common/parallel.h"
+#include "convlstm/prefetch.h"
 #include "convlstm/tiling.h"
 
 #if defined(__SSE2__)
@@ -10,6 +11,12 @@
 #endif
 
 namespace fcl::FCL_TARGET {
+
+// What is saved for one plane at one pixel.
+constexpr Index kRecordFloats = kSavedValues * kLanes;
+constexpr int kRecordLines = ceil_div(kRecordFloats * sizeof(float), 64);
+
+constexpr Index kPixelsAhead = 12;  // For prefetching: about two tiles further along the line.
 
 // Gradients fade into denormal numbers on long sequences, which many x86 cores handle a hundred
 // times more slowly than others.
@@ -108,8 +115,7 @@ class Engine {
 
   // Where the values of a plane at its first pixel are saved.
   Index saved_offset(Index step, Index sample, Index plane) const {
-    return ((step * layer.batch + sample) * hidden_planes + plane) * layer.pixels * kSavedValues *
-           kLanes;
+    return ((step * layer.batch + sample) * hidden_planes + plane) * layer.pixels * kRecordFloats;
   }
 
   FCL_INLINE void load_peepholes(Index plane, Index pixel, Floats (&values)[kPeepholes]) const {
@@ -174,7 +180,9 @@ class Engine {
             to_points_.is_identity() ? points : Elements<float>{scratch.elements, kBlockFloats};
         Peak& peak = is_hidden ? scratch.hidden_peak : scratch.input_peak;
         with_count(count, [&](auto vectors) FCL_LAMBDA {
-          gather<decltype(vectors){}>(tile, source, input.stride(), patch, peak);
+          gather<decltype(vectors){}>(
+              tile, source, input.stride(), patch, peak,
+              {address_of(row, matrices.row_stride()), points.stride * Index{sizeof(float)}});
         });
         if (!to_points_.is_identity())
           to_points_({patch.data, patch.stride}, points, count, scratch.transform);
@@ -195,13 +203,14 @@ class Engine {
  private:
   template <int Vectors>
   FCL_INLINE void gather(const Tile& tile, const float* planes, Index plane_stride,
-                         Elements<float> patch, Peak& peak) const {
+                         Elements<float> patch, Peak& peak, Lookahead next_row) const {
     const Index line_points = plan.axis[2].points, width = layer.map[2];
     Peak seen = peak;
     tiling.for_each_patch_line(tile, [&](Index first_point, Index line,
                                          const Index* columns) FCL_LAMBDA {
       float* to = patch.data + first_point * patch.stride;
       for (Index point = 0; point < line_points; ++point, to += patch.stride) {
+        next_row.fetch<Cache::kL1, ceil_div(Vectors * kLanes, 16)>();
         if (line == kOutside || columns[point] == kOutside) {
           unroll<Vectors>([&](auto vector) FCL_LAMBDA { store(to + vector * kLanes, Floats{}); });
           continue;

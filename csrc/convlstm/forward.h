@@ -132,6 +132,8 @@ class Forward {
     const Index gate_stride = planes_ * cell_.stride();
     engine_.tiling.for_each_tile(tiles, [&](Index number, const Tile& tile) FCL_LAMBDA {
       float* outputs = scratch.sums + (number - tiles.begin) * kBlockFloats;
+      Lookahead next_sums{address_of(outputs, kBlockFloats),
+                          engine_.sums_stride * Index{sizeof(float)}};
       if (!to_outputs_.is_identity()) {
         to_outputs_({outputs, engine_.sums_stride}, {scratch.elements, kBlockFloats}, kGates,
                     scratch.transform);
@@ -145,6 +147,12 @@ class Forward {
       const float* const convolved =
           layer_.convolved_input.data ? convolved_.at(sample, plane) : nullptr;
       engine_.tiling.for_each_output(tile, [&](Index output, Index pixel) FCL_LAMBDA {
+        unroll<2>([&](auto) FCL_LAMBDA { next_sums.fetch<Cache::kL1, kBlockLines>(); });
+        prefetch<Cache::kL1>(address_of(cells, (pixel + kPixelsAhead) * kLanes));
+        prefetch<Cache::kL1>(address_of(hiddens, (pixel + kPixelsAhead) * kLanes));
+        if (saved)
+          prefetch<Cache::kL2, kRecordLines>(
+              address_of(saved, (pixel + kPixelsAhead) * kRecordFloats));
         Floats values[kGates], peepholes[kPeepholes] = {};
         unroll<kGates>([&](auto gate) FCL_LAMBDA {
           values[gate] = load(outputs + output * kBlockFloats + gate * kLanes) + bias[gate];
@@ -156,7 +164,7 @@ class Forward {
         store(cells + pixel * kLanes, cell);
         store(hiddens + pixel * kLanes, values[kOutputGate]);
         if (saved) {
-          float* record = saved + pixel * kSavedValues * kLanes;
+          float* record = saved + pixel * kRecordFloats;
           unroll<kGates>([&](auto gate)
                              FCL_LAMBDA { store(record + gate * kLanes, values[gate]); });
           store(record + kGates * kLanes, cell);

@@ -13,11 +13,11 @@ FCL_INLINE V activate(Activation activation, V x) {
                         FCL_LAMBDA { return min(broadcast(T(1)), max(V{}, x / width + T(0.5))); };
   switch (activation) {
     case Activation::kSigmoid: {
-      const auto [scale, excess] = split_exp(-x);
+      const auto [scale, excess] = split_exp<-1>(x);
       return 1 / (scale * excess + (scale + 1));
     }
     case Activation::kTanh: {
-      const auto [scale, excess] = split_exp(x + x);
+      const auto [scale, excess] = split_exp<2>(x);
       const V exp_minus_one = scale * excess + (scale - 1);
       return exp_minus_one / (exp_minus_one + 2);
     }

@@ -2,6 +2,7 @@
 // block).
 #pragma once
 
+#include "convlstm/prefetch.h"
 #include "convlstm/transforms.h"
 
 namespace fcl::FCL_TARGET {
@@ -14,26 +15,16 @@ struct Product {
   float* sums;  // Its rows are kBlockFloats apart.
   Index rows, depth, vectors;
   bool accumulate;
-  // How far ahead the next product's operands lie. They come from the shared cache or from
-  // memory, so this product fetches them as it runs.
-  Index left_ahead, right_ahead;
+  std::uintptr_t next_right = 0;
 };
 
-// Walks over memory that will be needed soon. It may point past a buffer: a prefetch never faults.
-struct Lookahead {
-  std::uintptr_t address;
-  Index step;
-
-  template <int Lines>
-  FCL_INLINE void fetch() {
-    unroll<Lines>([&](auto line) FCL_LAMBDA {
-      __builtin_prefetch(reinterpret_cast<const void*>(address + 64 * line), 0, 2);
-    });
-    address += step;
-  }
+struct PointStrides {
+  Index left, right, sums;
 };
 
 constexpr int kDepthUnroll = 4;
+constexpr Index kTransposedDepth = 64;   // So that both operands stay in a 32 KB L1 cache.
+constexpr Index kRowFraction = 1 << 12;  // Rows with gaps between them are counted in fixed point.
 
 // With 16 registers: 6 x 2 sums, 2 of `right` and 1 of `left`. With 32: 6 x 4, 4 and 1.
 constexpr int vectors_in_registers(int rows) { return 4 * rows + 5 <= FCL_REGISTERS ? 4 : 2; }
@@ -46,6 +37,11 @@ FCL_INLINE void multiply_in_registers(const Product& product, Index first_row, I
   const Index right_step = Transposed ? product.right_stride : kBlockFloats;
   const float* left = product.left + first_row * row_step;
   const float* right = product.right + first_vector * kLanes;
+  float* destination = product.sums + first_row * kBlockFloats + first_vector * kLanes;
+  unroll<Rows>([&](auto row) FCL_LAMBDA {
+    prefetch<Cache::kL1, ceil_div(Vectors * kLanes, 16)>(
+        address_of(destination, row * kBlockFloats));
+  });
   Floats sums[Rows][Vectors] = {};
   const auto multiply_add = [&](auto) FCL_LAMBDA {
     Floats weights[Vectors];
@@ -60,14 +56,19 @@ FCL_INLINE void multiply_in_registers(const Product& product, Index first_row, I
     right += right_step;
   };
   for (Index count = product.depth / kDepthUnroll; count > 0; --count) {
-    next_left.fetch<(kLanes + 7) / 8>();
-    next_right.fetch<kLanes / 4>();
+    next_left.fetch<Cache::kL2, (kLanes + 7) / 8>();
+    if constexpr (Transposed) {
+      prefetch<Cache::kL2, kBlockLines>(product.next_right + next_right.address / kRowFraction *
+                                                                 right_step * sizeof(float));
+      next_right.address += next_right.step;
+    } else {
+      next_right.fetch<Cache::kL2, kBlockLines>();
+    }
     unroll<kDepthUnroll>(multiply_add);
   }
 #pragma GCC unroll 1
   for (Index count = product.depth % kDepthUnroll; count > 0; --count) multiply_add(0);
 
-  float* destination = product.sums + first_row * kBlockFloats + first_vector * kLanes;
   const auto for_each_sum = [&](const auto& body) FCL_LAMBDA {
     unroll<Rows * Vectors>([&](auto index) FCL_LAMBDA {
       const int row = index / Vectors, vector = index % Vectors;
@@ -103,39 +104,47 @@ void multiply_rows(const Product& product, Index first_row, Lookahead (&ahead)[2
 
 // Runs the product at each of `points` points. Unless Transposed, right_stride is kBlockFloats.
 template <bool Transposed>
-void multiply_at_points(Product product, Index points, Index sums_ahead) {
+void multiply_at_points(const Product& first, const PointStrides& strides, Index points) {
   using RowsFunction = void (*)(const Product&, Index, Lookahead(&)[2]);
   static constexpr RowsFunction functions[kRegisterRows] = {
       multiply_rows<Transposed, 1>, multiply_rows<Transposed, 2>, multiply_rows<Transposed, 3>,
       multiply_rows<Transposed, 4>, multiply_rows<Transposed, 5>, multiply_rows<Transposed, 6>};
-  const Index parts = ceil_div(product.rows, kRegisterRows);
-  const Index part_rows = product.rows / parts, longer_parts = product.rows % parts;
+  const Index parts = ceil_div(first.rows, kRegisterRows);
+  const Index part_rows = first.rows / parts, longer_parts = first.rows % parts;
+  const Index pieces = Transposed ? ceil_div(first.depth, kTransposedDepth) : 1;
+  const Index piece_depth = min(round_up(ceil_div(first.depth, pieces), kDepthUnroll), first.depth);
 
-  const Index passes = parts * ceil_div(product.vectors, vectors_in_registers(part_rows));
-  const Index fetches = max<Index>(passes * (product.depth / kDepthUnroll), 1);
-  const Index left_floats = (Transposed ? product.depth : product.rows) * product.left_stride;
+  // The operands come from the shared cache or from memory, so each piece fetches the next one's,
+  // at an even pace.
+  const Index passes = parts * ceil_div(first.vectors, vectors_in_registers(part_rows));
+  const Index fetches = max<Index>(passes * (piece_depth / kDepthUnroll), 1);
+  const Index left_floats = (Transposed ? piece_depth : first.rows) * first.left_stride;
   const Index left_step = ceil_div(left_floats * sizeof(float), fetches);
-  const Index right_step = Transposed
-                               ? product.right_stride * sizeof(float)
-                               : ceil_div(product.depth * kBlockFloats * sizeof(float), fetches);
-  const auto address = [](const float* data, Index offset) {
-    return reinterpret_cast<std::uintptr_t>(data) + offset * sizeof(float);
-  };
-  for (Index point = 0;;) {
-    Lookahead ahead[2] = {{address(product.left, product.left_ahead), left_step},
-                          {address(product.right, product.right_ahead), right_step}};
-    const std::uintptr_t right_end =
-        ahead[1].address + product.depth * product.right_stride * sizeof(float);
-    for (Index part = 0, row = 0; part < parts; ++part) {
-      const Index rows = part_rows + (part < longer_parts);
-      functions[rows - 1](product, row, ahead);
-      row += rows;
-      if (ahead[1].address >= right_end) ahead[1].step = 0;
+  const Index right_step =
+      ceil_div(piece_depth * (Transposed ? kRowFraction : kBlockFloats * sizeof(float)), fetches);
+
+  Product product = first;
+  for (Index point = 0; point < points; ++point) {
+    product.sums = first.sums + point * strides.sums;
+    for (Index done = 0; done < first.depth; done += piece_depth) {
+      product.left = first.left + point * strides.left + done * first.left_stride;
+      product.right = first.right + point * strides.right + done * first.right_stride;
+      product.depth = min(piece_depth, first.depth - done);
+      product.accumulate = first.accumulate || done > 0;
+      const bool is_last = done + piece_depth >= first.depth;
+      const Index rows_ahead = is_last ? -done : piece_depth;
+      product.next_right =
+          address_of(product.right, is_last * strides.right + rows_ahead * first.right_stride);
+      Lookahead ahead[2] = {
+          {address_of(product.left, is_last * strides.left + rows_ahead * first.left_stride),
+           left_step},
+          {Transposed ? 0 : product.next_right, right_step}};
+      for (Index part = 0, row = 0; part < parts; ++part) {
+        const Index rows = part_rows + (part < longer_parts);
+        functions[rows - 1](product, row, ahead);
+        row += rows;
+      }
     }
-    if (++point == points) break;
-    product.left += product.left_ahead;
-    product.right += product.right_ahead;
-    product.sums += sums_ahead;
   }
 }
 

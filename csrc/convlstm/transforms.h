@@ -8,6 +8,7 @@
 namespace fcl::FCL_TARGET {
 
 constexpr Index kBlockFloats = kBlockVectors * kLanes;
+constexpr int kBlockLines = kBlockFloats * sizeof(float) / 64;
 
 // An array of elements `stride` floats apart, each a run of vectors.
 template <class T>

@@ -42,11 +42,12 @@ class WeightGradient {
       const Index channels =
           min(planes.end * kLanes, engine_.frame_channels) - planes.begin * kLanes;
       const Scratch& scratch = engine_.scratch(worker);
-      multiply_at_points<true>({frames.at(tiles.begin, planes.begin * kLanes), frames.row_stride(),
-                                grad_gates.at(tiles.begin, gate_plane * kBlockFloats),
-                                grad_gates.row_stride(), scratch.sums, channels, tiles.size(),
-                                kGates, false, frames.point_stride(), grad_gates.point_stride()},
-                               engine_.plan.points, engine_.sums_stride);
+      multiply_at_points<true>(
+          {frames.at(tiles.begin, planes.begin * kLanes), frames.row_stride(),
+           grad_gates.at(tiles.begin, gate_plane * kBlockFloats), grad_gates.row_stride(),
+           scratch.sums, channels, tiles.size(), kGates, false},
+          {frames.point_stride(), grad_gates.point_stride(), engine_.sums_stride},
+          engine_.plan.points);
       for (Index plane = planes.begin; plane < planes.end; ++plane) {
         add_plane(split, gate_plane, plane,
                   scratch.sums + (plane - planes.begin) * kLanes * kBlockFloats, scratch);

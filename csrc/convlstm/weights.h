@@ -69,11 +69,11 @@ class Weights {
       float* right = slot(plan_.keep_weights ? block * chunks_ + chunk : worker) +
                      depth.begin % plan_.chunk * kBlockFloats;
       if (!plan_.keep_weights) transform(block, depth, right, worker);
-      multiply_at_points<false>(
-          {left.at(rows.begin, depth.begin), left.row_stride(), right, kBlockFloats,
-           engine_.scratch(worker).sums, rows.size(), depth.size(), vectors_in(block),
-           depth.begin > first_depth, left.point_stride(), point_stride_},
-          plan_.points, engine_.sums_stride);
+      multiply_at_points<false>({left.at(rows.begin, depth.begin), left.row_stride(), right,
+                                 kBlockFloats, engine_.scratch(worker).sums, rows.size(),
+                                 depth.size(), vectors_in(block), depth.begin > first_depth},
+                                {left.point_stride(), point_stride_, engine_.sums_stride},
+                                plan_.points);
     }
   }
 
@@ -92,22 +92,36 @@ class Weights {
       for (Index vector = 0; vector < vectors_in(block); ++vector) {
         read_taps(block, vector, first / kLanes, count, scratch.elements + vector * kLanes);
       }
+      const float* next_squares[kBlockVectors];
+      Index row_stride[kBlockVectors];
+      for (Index vector = 0; vector < vectors_in(block); ++vector) {
+        const auto next = square_at(block, vector, min(first + kLanes, depth_ - 1) / kLanes);
+        next_squares[vector] = next.data;
+        row_stride[vector] = next.stride[0];
+      }
       for (Index row = 0; row < count; ++row, destination += kBlockFloats) {
+        for (Index vector = 0; vector < vectors_in(block); ++vector) {
+          for (Index offset = 0; offset <= kLanes * taps; offset += 16)
+            prefetch<Cache::kL2>(
+                address_of(next_squares[vector], row * row_stride[vector] + offset));
+        }
         to_points_({scratch.elements + row * taps * kBlockFloats, kBlockFloats},
                    {destination, point_stride_}, vectors_in(block), scratch.transform);
       }
     }
   }
 
+  WeightSquare<const float> square_at(Index block, Index vector, Index depth_plane) const {
+    const auto &weight_hh = engine_.layer.weight_hh, &weight_ih = engine_.layer.weight_ih;
+    if (!backward_) return weight_square(engine_, weight_hh, weight_ih, vector, block, depth_plane);
+    return weight_square(engine_, weight_hh, weight_ih, depth_plane % kGates, depth_plane / kGates,
+                         block * kBlockVectors + vector);
+  }
+
   // Reads one vector of columns for `count` rows of the depth, as (rows, taps, one block).
   void read_taps(Index block, Index vector, Index depth_plane, Index count, float* to) const {
-    const Layer& layer = engine_.layer;
-    const Index taps = layer.taps;
-    const auto square =
-        backward_
-            ? weight_square(engine_, layer.weight_hh, layer.weight_ih, depth_plane % kGates,
-                            depth_plane / kGates, block * kBlockVectors + vector)
-            : weight_square(engine_, layer.weight_hh, layer.weight_ih, vector, block, depth_plane);
+    const Index taps = engine_.layer.taps;
+    const auto square = square_at(block, vector, depth_plane);
     const Index gate_stride = square.stride[0], frame_stride = square.stride[1],
                 tap_stride = square.stride[2];
     const Index rows = backward_ ? square.gate_channels : square.frame_channels;

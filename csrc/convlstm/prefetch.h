@@ -1,0 +1,34 @@
+// Fetches memory ahead of its use, where the pattern is too scattered for the hardware to see.
+#pragma once
+
+#include "common/simd.h"
+
+namespace fcl::FCL_TARGET {
+
+enum class Cache { kL2 = 2, kL1 = 3 };
+
+// An integer, since it may lie past the end of a buffer. A prefetch never faults.
+FCL_INLINE std::uintptr_t address_of(const float* data, Index offset = 0) {
+  return reinterpret_cast<std::uintptr_t>(data) + offset * sizeof(float);
+}
+
+template <Cache Level, int Lines = 1>
+FCL_INLINE void prefetch(std::uintptr_t address) {
+  unroll<Lines>([&](auto line) FCL_LAMBDA {
+    __builtin_prefetch(reinterpret_cast<const void*>(address + 64 * line), 0, int(Level));
+  });
+}
+
+// Walks over memory that will be needed soon.
+struct Lookahead {
+  std::uintptr_t address;
+  Index step;  // In bytes.
+
+  template <Cache Level, int Lines>
+  FCL_INLINE void fetch() {
+    prefetch<Level, Lines>(address);
+    address += step;
+  }
+};
+
+}  // namespace fcl::FCL_TARGET
