@@ -153,7 +153,9 @@ class Backward {
     const Index gate_stride = planes_ * grad_cell_.stride();
     float* row = grad_gates_.at(first_row, plane * kBlockFloats);
     Floats sums[kGates] = {};
-    engine_.tiling.for_each_tile(tiles, [&](Index, const Tile& tile) FCL_LAMBDA {
+    const Index output_stride =
+        from_outputs_.is_identity() ? grad_gates_.row_stride() : kBlockFloats;
+    const auto differentiate_tile = [&](Index, const Tile& tile) FCL_LAMBDA {
       const Index sample = engine_.sample_of(tile), previous = previous_step_[sample];
       const float* const saved = incoming_.saved + engine_.saved_offset(step, sample, plane);
       const Elements<const float> old_cells =
@@ -189,7 +191,7 @@ class Backward {
                             grad_cell, peepholes);
         store(grad_cells + pixel * kLanes, grad_cell);
         unroll<kGates>([&](auto gate) FCL_LAMBDA {
-          store(outputs + output * kBlockFloats + gate * kLanes, values[gate]);
+          store(outputs + output * output_stride + gate * kLanes, values[gate]);
           sums[gate] += values[gate];
           if (grad_convolved)
             store(grad_convolved + gate * gate_stride + pixel * kLanes, values[gate]);
@@ -204,8 +206,9 @@ class Backward {
       if (!from_outputs_.is_identity())
         from_outputs_({outputs, kBlockFloats}, {row, grad_gates_.point_stride()}, kGates,
                       scratch.transform);
-      row += grad_gates_.row_stride();
-    });
+      row += tile.count * grad_gates_.row_stride();
+    };
+    engine_.tiling.for_each_tile(tiles, differentiate_tile, /*join_pixels=*/true);
     unroll<kGates>([&](auto gate)
                        FCL_LAMBDA { store(scratch.elements + gate * kLanes, sums[gate]); });
     for (Index column = 0; column < kBlockFloats; ++column)

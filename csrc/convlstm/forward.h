@@ -71,7 +71,10 @@ class Forward {
       input.include(Floats(engine_.scratch(worker).input_peak.bits));
     }
     if (max(norms.hidden, norms.input) == __builtin_inff()) return __builtin_inf();
-    return exposure_of(hidden, norms.hidden) + exposure_of(input, norms.input);
+    // Strong recurrent weights also magnify each step's errors in the steps after it.
+    const double gain = norms.hidden / 1.5,
+                 feedback = min(max(gain * gain * gain * gain, 1.0), 30.0);
+    return exposure_of(hidden, norms.hidden * feedback) + exposure_of(input, norms.input);
   }
 
   void read_input(Index step) {
@@ -130,7 +133,7 @@ class Forward {
                               layer_.hidden_channels - plane * kLanes, layer_.bias.stride[0]);
     }
     const Index gate_stride = planes_ * cell_.stride();
-    engine_.tiling.for_each_tile(tiles, [&](Index number, const Tile& tile) FCL_LAMBDA {
+    const auto update_tile = [&](Index number, const Tile& tile) FCL_LAMBDA {
       float* outputs = scratch.sums + (number - tiles.begin) * kBlockFloats;
       Lookahead next_sums{address_of(outputs, kBlockFloats),
                           engine_.sums_stride * Index{sizeof(float)}};
@@ -175,7 +178,8 @@ class Forward {
         float* hidden = hiddens + pixel * kLanes;
         store(hidden, gates.hidden(load(hidden), load(cells + pixel * kLanes)));
       });
-    });
+    };
+    engine_.tiling.for_each_tile(tiles, update_tile, /*join_pixels=*/true);
   }
 
   const Layer& layer_;

@@ -23,7 +23,7 @@ struct PointStrides {
 };
 
 constexpr int kDepthUnroll = 4;
-constexpr Index kTransposedDepth = 64;   // So that both operands stay in a 32 KB L1 cache.
+constexpr Index kTransposedDepth = 96;   // So that both operands stay in a 32 KB L1 cache.
 constexpr Index kRowFraction = 1 << 12;  // Rows with gaps between them are counted in fixed point.
 
 // With 16 registers: 6 x 2 sums, 2 of `right` and 1 of `left`. With 32: 6 x 4, 4 and 1.

@@ -5,7 +5,6 @@
 #include <cmath>
 #include <limits>
 
-#include "common/workspace.h"
 #include "convlstm/winograd.h"
 
 namespace fcl {
@@ -15,8 +14,8 @@ constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
 // Errors grow by the square root of the axes' error variances. The first bound keeps relative
 // errors within 5e-5, and the second, on growth times exposure, hidden values within 2e-4.
-constexpr double kMaxErrorGrowth = 150;
-constexpr double kMaxExposedError = 1500;
+constexpr double kMaxErrorGrowth = 100;
+constexpr double kMaxExposedError = 1000;
 
 // Cycles for one vector, measured on a Zen 3 core. Only their ratios matter.
 constexpr double kMultiplyAdd = 0.55;
@@ -111,26 +110,26 @@ double size_blocks(const Layer& layer, const PlanRequest& request, const Product
   const double points = plan.points, row_blocks = ceil_div(rows, plan.block_rows);
   const double entries = double(products.depth) * products.vectors;
   const double weights = points * entries, weight_bytes = weights * request.lanes * sizeof(float);
-  // Under four rows, there are too few sums in flight to hide the latency of an addition.
-  double multiply = weights * std::max<double>(rows, 3) * kMultiplyAdd;
+  // With fewer rows, loading the weights is the limit.
+  const double used_rows = std::max<double>(rows, 2.2);
+  double multiply = weights * used_rows * (kMultiplyAdd + kStoreSum / plan.chunk);
   double prepare = weights * kTransformWeight + entries * layer.taps * kReadWeight;
   if (plan.keep_weights) {
     if (weight_bytes > kMaxKeptBytes && !forced.weights) return kInfinity;
-    const double stream = weight_bytes > kSharedCacheBytes ? kStreamFromMemory : kStreamFromCache;
-    const double streaming = weights * row_blocks * stream;
-    multiply = std::max(multiply, streaming) + 0.25 * std::min(multiply, streaming);
-    const bool fresh = weight_bytes > Workspace::kRetainedBytes / 2;
-    prepare = (prepare + weights * (stream + fresh * kTouchFreshMemory)) / layer.steps;
+    const double stream =
+        weights * kStreamFromMemory * std::min(weight_bytes / kSharedCacheBytes, 1.0);
+    // Prefetching hides most of the shorter of the two.
+    multiply =
+        std::max(multiply, stream * row_blocks) + 0.3 * std::min(multiply, stream * row_blocks);
+    prepare = (prepare + 1.5 * stream) / layer.steps;
   } else {
     prepare *= row_blocks;
-    multiply *= 1 + 4.0 / plan.chunk;  // Short products spend longer on loading and storing sums.
   }
   double per_tile = products.hidden_planes * (kGates * points * kTransformSums + kVisitTile) +
                     products.planes * (points * kTransformData + kVisitTile / 4);
   if (request.weight_gradient) {
-    per_tile +=
-        points * products.planes * request.lanes * kGates * products.hidden_planes * kMultiplyAdd;
-    per_tile += points * products.planes * kTransformData;
+    per_tile += points * products.planes * (products.depth * kGradientMultiplyAdd + kTransformData);
+    prepare += weights * kTransformWeight * std::max(rows / 128.0, 1.0 / layer.steps);
   }
   const double updates = double(layer.batch) * layer.pixels * products.hidden_planes;
   return multiply + prepare + rows * per_tile + updates * kUpdateState;

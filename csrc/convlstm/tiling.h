@@ -25,13 +25,14 @@ inline Index padded_source(Index position, Index size, PaddingMode mode) {
 struct Tile {
   Index slot;  // Its sample's place among those that have a frame at this step.
   Index origin[kAxes];
+  Index count;  // Of the tiles that it stands for, side by side.
 };
 
 // A step's tiles are numbered in row-major order, sample after sample.
 class Tiling {
  public:
   Tiling(const Layer& layer, const Plan& plan, Workspace& workspace)
-      : map_(layer.map), axis_(plan.axis) {
+      : map_(layer.map), axis_(plan.axis), is_pointwise_(plan.points == 1) {
     for (int axis = 0; axis < kAxes; ++axis) {
       const Index margins = layer.kernel[axis] - 1;
       const Index length = axis_[axis].tiles * axis_[axis].outputs + margins;
@@ -45,16 +46,20 @@ class Tiling {
     }
   }
 
-  // Calls body(number, tile) for each tile of a range.
+  // Calls body(number, tile) for each tile of a range. With a single point, tiles are untransformed
+  // pixels, and `join_pixels` visits a line of them at once.
   template <class Body>
-  FCL_INLINE void for_each_tile(Range tiles, const Body& body) const {
-    Tile tile{tiles.begin, {}};
+  FCL_INLINE void for_each_tile(Range tiles, const Body& body, bool join_pixels = false) const {
+    Tile tile{tiles.begin, {}, 1};
     for (int axis = kAxes - 1; axis >= 0; --axis) {
       tile.origin[axis] = tile.slot % axis_[axis].tiles * axis_[axis].outputs;
       tile.slot /= axis_[axis].tiles;
     }
-    for (Index number = tiles.begin; number < tiles.end; ++number) {
+    for (Index number = tiles.begin; number < tiles.end; number += tile.count) {
+      if (join_pixels && is_pointwise_)
+        tile.count = min(tiles.end - number, map_[2] - tile.origin[2]);
       body(number, tile);
+      tile.origin[2] += tile.count - 1;
       int axis = kAxes - 1;
       for (; axis >= 0 && (tile.origin[axis] += axis_[axis].outputs) >= map_[axis]; --axis) {
         tile.origin[axis] = 0;
@@ -82,7 +87,8 @@ class Tiling {
   // Calls body(output, pixel) for each of the tile's outputs that lies on the map.
   template <class Body>
   FCL_INLINE void for_each_output(const Tile& tile, const Body& body) const {
-    const Index depths = extent(tile, 0), heights = extent(tile, 1), widths = extent(tile, 2);
+    const Index depths = extent(tile, 0), heights = extent(tile, 1),
+                widths = extent(tile, 2) * tile.count;
     for (Index depth = 0; depth < depths; ++depth) {
       for (Index height = 0; height < heights; ++height) {
         const Index output = (depth * axis_[1].outputs + height) * axis_[2].outputs;
@@ -107,6 +113,7 @@ class Tiling {
 
   const Index* map_;
   const AxisPlan* axis_;
+  bool is_pointwise_;
   Index* sources_[kAxes];
 };
 
