@@ -1,6 +1,8 @@
 """Pretrained image networks without their classifiers. They need ``fastconvlstm[video]``."""
 
+import contextlib
 import os
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -26,7 +28,7 @@ def build_backbone(
     Raises:
         DataError: If the weights cannot be had, or do not fit the network.
     """
-    if weights not in (None, "imagenet"):
+    if weights is not None and weights != "imagenet":
         check_file(Path(weights))
     if name == "alexnet":
         return _alexnet(weights, vectors)
@@ -34,21 +36,20 @@ def build_backbone(
 
 
 def _alexnet(weights: Weights, vectors: bool) -> Backbone:
-    from timm.models import load_state_dict
     from torchvision.models import AlexNet_Weights, alexnet
 
     published = AlexNet_Weights.IMAGENET1K_V1
     network = alexnet()
-    try:
+    # The baseline keeps fc6 and its ReLU.
+    network.classifier = network.classifier[: 3 if vectors else 0]
+    with _naming_weights("alexnet", weights):
         if weights == "imagenet":
-            network.load_state_dict(published.get_state_dict(check_hash=True, weights_only=True))
+            _load(network, published.get_state_dict(check_hash=True, weights_only=True))
         elif weights is not None:
-            network.load_state_dict(load_state_dict(os.fspath(weights)))
-    except Exception as error:
-        raise _no_weights("alexnet", weights, error) from error
+            _load(network, _read(weights))
     layers = list(network.features)
     if vectors:
-        layers += [network.avgpool, nn.Flatten(), *network.classifier[:3]]  # up to fc6 and its ReLU
+        layers += [network.avgpool, nn.Flatten(), *network.classifier]
     transform = published.transforms()
     return Backbone(nn.Sequential(*layers), tuple(transform.mean), tuple(transform.std))
 
@@ -60,24 +61,18 @@ def _timm_model(
 
     if not timm.is_model(name):
         raise ValueError(f"backbone: expected 'alexnet' or a model of timm, got {name!r}")
-    try:
+    with _naming_weights(name, "imagenet"):
         published = timm.get_pretrained_cfg(name)
         size = {"img_size": image_size} if published and published.fixed_input_size else {}
-        # The whole model is built and cut afterwards: with features_only, timm would let a file
-        # with missing weights pass.
-        network = timm.create_model(
-            name,
-            pretrained=weights is not None,
-            pretrained_cfg_overlay={} if weights in (None, "imagenet") else {"file": str(weights)},
-            num_classes=0,
-            **size,
-        )
-    except Exception as error:
-        raise _no_weights(name, weights, error) from error
+        network = timm.create_model(name, pretrained=weights == "imagenet", num_classes=0, **size)
     if not hasattr(network, "prune_intermediate_layers"):
         raise ValueError(f"backbone: expected a model whose maps timm can give, got {name!r}")
-    config = network.pretrained_cfg
-    return Backbone(_TimmStage(network, stage, vectors), config["mean"], config["std"])
+    cut = _TimmStage(network, stage, vectors)
+    # Given the file, timm would leave whatever it lacks at a random start.
+    if weights is not None and weights != "imagenet":
+        with _naming_weights(name, weights):
+            _load(network, _read(weights))
+    return Backbone(cut, network.pretrained_cfg["mean"], network.pretrained_cfg["std"])
 
 
 class _TimmStage(nn.Module):
@@ -96,11 +91,27 @@ class _TimmStage(nn.Module):
         return maps.mean((2, 3)) if self.vectors else maps
 
 
-def _no_weights(name: str, weights: Weights, error: Exception) -> DataError:
-    cause = " ".join(str(error).split())[:200]
-    if weights == "imagenet":
-        return DataError(
+def _read(path: str | os.PathLike[str]) -> Mapping[str, Tensor]:
+    from timm.models import load_state_dict
+
+    return load_state_dict(os.fspath(path), weights_only=True)
+
+
+def _load(network: nn.Module, weights: Mapping[str, Tensor]) -> None:
+    """Weights of the layers that were cut off are left over, but none may be missing."""
+    if missing := network.load_state_dict(weights, strict=False).missing_keys:
+        raise ValueError(f"it lacks {', '.join(missing)}")
+
+
+@contextlib.contextmanager
+def _naming_weights(name: str, weights: Weights) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # downloads and broken files fail in many ways
+        cause = " ".join(str(error).split())[:200]
+        if weights != "imagenet":
+            raise DataError(f"{weights}: expected the weights of {name}: {cause}") from error
+        raise DataError(
             f"the ImageNet weights of {name} cannot be had ({cause}); give a file of them as the "
             "backbone's weights"
-        )
-    return DataError(f"{weights}: expected the weights of {name}: {cause}")
+        ) from error
