@@ -1,5 +1,6 @@
 """Do and Pustejovsky's model: a window of motion capture to a tuple that describes the event."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -80,10 +81,9 @@ class EventModel(nn.Module):
     def forward(self, windows: Tensor) -> Tensor:
         """Scores each label of each slot: (B, T, 63) to (B, 5, 5), -inf past a slot's labels."""
         features = (self._features(windows) - self.feature_mean) / self.feature_std
-        inputs = self.projection(features.transpose(0, 1))
         scores = []
-        for lstm, head in zip(self.lstms, self.heads, strict=True):
-            slot = head(self.dropout(lstm(inputs)[0][-1])).to(features.dtype)
+        for head, output in zip(self.heads, self._last_outputs(features), strict=True):
+            slot = head(self.dropout(output)).to(features.dtype)
             scores.append(F.pad(slot, (0, max(SLOT_SIZES) - slot.shape[1]), value=-torch.inf))
         return torch.stack(scores, dim=1)
 
@@ -120,6 +120,26 @@ class EventModel(nn.Module):
                 f"got {tuple(windows.shape)}"
             )
         return relative_features(windows) if self.config["features"] == "relative" else windows
+
+    def _last_outputs(self, features: Tensor) -> Iterator[Tensor]:
+        inputs, projection = features.transpose(0, 1), self.projection
+        if not inputs.is_cpu or projection.in_features >= projection.out_features:
+            inputs = projection(inputs)
+            yield from (lstm(inputs)[0][-1] for lstm in self.lstms)
+            return
+        # A linear layer that only widens its input folds into the LSTMs' input weights, which
+        # saves a third of the paper's products. cuDNN wants its weights left in one block.
+        zeros = inputs.new_zeros(1, len(features), projection.out_features)
+        for lstm in self.lstms:
+            weight_ih, weight_hh, bias_ih, bias_hh = lstm.parameters()
+            with torch.autocast("cpu", enabled=False):
+                bias_ih = bias_ih + weight_ih @ projection.bias
+                weights = weight_ih @ projection.weight, weight_hh, bias_ih, bias_hh
+                layout = {"bidirectional": False, "batch_first": False}
+                outputs = torch.lstm(
+                    inputs, (zeros, zeros), weights, True, 1, 0.0, self.training, **layout
+                )
+            yield outputs[0][-1]
 
     def _best_valid(self, scores: Tensor) -> Tensor:
         candidates = self.valid_tuples
