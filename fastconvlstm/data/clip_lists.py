@@ -13,7 +13,7 @@ import numpy as np
 from PIL import Image
 
 from fastconvlstm.data.clip_table import read_clip_table
-from fastconvlstm.data.clips import SIDES, Clip
+from fastconvlstm.data.clips import SIDES, WHOLE, Clip
 from fastconvlstm.data.files import DataError, natural_key, visible_entries
 from fastconvlstm.data.frames import frame_paths
 
@@ -68,7 +68,7 @@ def split_clips(
     if any(clip.split for clip in clips):
         is_held_out = [clip.split == "test" for clip in clips]
     else:
-        units = [clip.group or index for index, clip in enumerate(clips)]
+        units = _units(clips)
         pools: dict[str, dict[str | int, None]] = defaultdict(dict)
         for clip, unit in zip(clips, units, strict=True):
             pools["" if clip.group else clip.label][unit] = None
@@ -87,6 +87,20 @@ def split_clips(
     if untrained := {clip.label for clip in test} - {clip.label for clip in training}:
         raise DataError(f"expected every class on the training side, missing {sorted(untrained)}")
     return training, test
+
+
+def _units(clips: Sequence[Clip]) -> list[str | int]:
+    """What is drawn as a whole: a group, a run of segments that overlap, or else one clip."""
+    units: list[str | int] = [clip.group or index for index, clip in enumerate(clips)]
+    spans = [clip.frame_range if clip.seconds == WHOLE else clip.seconds for clip in clips]
+    reach: dict[Path, tuple[float, str | int]] = {}
+    for index in sorted(range(len(clips)), key=spans.__getitem__):
+        (start, end), clip = spans[index], clips[index]
+        last_end, unit = reach.get(clip.path, (0, index))
+        if start < last_end and not clip.group:
+            units[index] = unit
+        reach[clip.path] = max(end, last_end), units[index]
+    return units
 
 
 def _read_folder(root: Path) -> list[Clip]:
@@ -120,8 +134,8 @@ def _read_classes(root: Path, split: str | None) -> list[Clip]:
     clips = []
     for folder in filter(Path.is_dir, visible_entries(root)):
         paths = _clip_paths(folder)
-        if paths == [folder]:
-            raise DataError(f"{folder}: expected videos or a folder for each clip, found images")
+        if paths == [folder] or (not paths and visible_entries(folder)):
+            raise DataError(f"{folder}: expected videos or a folder for each clip, found neither")
         clips += [Clip(path, folder.name, split=split) for path in paths]
     return clips
 

@@ -123,7 +123,9 @@ def _segment(
 def _seconds(text: str) -> float | None:
     if re.fullmatch(r"[1-9][0-9]{0,2},[0-9]{3}", text):
         return None  # 1,250 is one and a quarter in some countries and over a thousand in others
-    if not re.fullmatch(r"([0-9]+:){0,2}([0-9]+[.,]?[0-9]*|[.,][0-9]+)", text):
+    if not re.fullmatch(
+        r"([0-9]+:){0,2}([0-9]+[.,]?[0-9]*|[.,][0-9]+)([eE][-+]?[0-9]{1,2})?", text
+    ):
         return None
     parts = reversed(text.replace(",", ".").split(":"))
     return sum(float(part) * 60**place for place, part in enumerate(parts))
