@@ -17,17 +17,17 @@ constexpr double kInfinity = std::numeric_limits<double>::infinity();
 constexpr double kMaxErrorGrowth = 100;
 constexpr double kMaxExposedError = 1000;
 
-// Cycles for one vector, measured on a Zen 3 core. Only their ratios matter.
-constexpr double kMultiplyAdd = 0.55;
-constexpr double kTransformData = 5;
-constexpr double kTransformSums = 2.5;
-constexpr double kTransformWeight = 1.8;
-constexpr double kReadWeight = 4;
-constexpr double kStreamFromCache = 2;
-constexpr double kStreamFromMemory = 8;
-constexpr double kTouchFreshMemory = 16;
-constexpr double kVisitTile = 40;
-constexpr double kUpdateState = 60;
+// Cycles for one vector, fitted to the times of every plan on random shapes on a Zen 3 core.
+constexpr double kMultiplyAdd = 0.54;
+constexpr double kGradientMultiplyAdd = 0.64;
+constexpr double kStoreSum = 2.6;
+constexpr double kTransformData = 6.5;
+constexpr double kTransformSums = 0.5;
+constexpr double kTransformWeight = 3.1;
+constexpr double kReadWeight = 4.5;
+constexpr double kStreamFromMemory = 6.7;
+constexpr double kVisitTile = 80;
+constexpr double kUpdateState = 85;
 constexpr double kWorthAThread = 20000;  // Several times the cost of starting a parallel loop.
 
 constexpr double kSharedCacheBytes = 24 << 20;
