@@ -75,10 +75,11 @@ def tables(results: Sequence[Result], columns: Columns) -> str:
     groups: dict[str, list[Result]] = {}
     for result in results:
         _, kind, *autocast = result.name.split("-")
-        precision = "autocast" if autocast else "fp32"
-        for group in (kind, precision, result.mode, f"threads: {result.threads}", "**all**"):
+        # Where PyTorch emulates bf16, the ratios under autocast would flatter every other mean.
+        in_fp32 = (kind, result.mode, f"threads: {result.threads}", "**all in fp32**")
+        for group in autocast or in_fp32:
             groups.setdefault(group, []).append(result)
-    order = [*KINDS, "fp32", "autocast", *MODES]
+    threads = [f"threads: {count}" for count in sorted({result.threads for result in results})]
     summary = [
         {
             "Group": group,
@@ -87,7 +88,7 @@ def tables(results: Sequence[Result], columns: Columns) -> str:
             "Worst": format_ratio(min(result.speed_up() for result in groups[group])),
             "Slower than PyTorch": str(sum(result.speed_up() < 1 for result in groups[group])),
         }
-        for group in [*order, *sorted(groups.keys() - order, reverse=True)]
+        for group in [*KINDS, *MODES, *threads, "**all in fp32**", "autocast"]
         if group in groups
     ]
     worst = [
