@@ -1,5 +1,7 @@
 """Hands a call to the C++ kernels, which run the whole sequence in float32."""
 
+import functools
+import itertools
 import math
 from collections.abc import Iterable
 from typing import Any
@@ -18,9 +20,13 @@ from fastconvlstm.ops.convlstm.problem import (
     Results,
     Saved,
 )
+from fastconvlstm.ops.convlstm.recompute import forward_in_spans
 from fastconvlstm.ops.extension import as_array, native
 
 _kernels = native.convlstm
+
+# Sequences that the kernels cannot use where they lie are copied, in inference this much at a time.
+STAGING_FLOATS = 4 << 20
 
 
 def allocate_saved(operands: Operands, options: Options) -> Saved:
@@ -33,7 +39,22 @@ def allocate_saved(operands: Operands, options: Options) -> Saved:
     return Saved(new_empty(size, dtype=torch.float32), new_empty(0), new_empty(0))
 
 
-def forward(operands: Operands, options: Options, results: Results, saved: Saved | None) -> Any:
+def forward(operands: Operands, options: Options, results: Results, saved: Saved | None) -> None:
+    staged_floats = 0
+    if saved is None and options.steps > 1:
+        staged_floats = _staged_floats(operands.input) + _staged_floats(results.output)
+    if staged_floats <= STAGING_FLOATS:
+        run_forward(operands, options, results, saved)
+        return
+    length = max(options.steps * STAGING_FLOATS // staged_floats, 1)
+    new_state = functools.partial(results.h_n.new_empty, results.h_n.shape, dtype=torch.float32)
+    between = ((new_state(), new_state()) for _ in range((options.steps - 1) // length))
+    ends = itertools.chain(between, [(results.h_n, results.c_n)])
+    forward_in_spans(run_forward, operands, options, results.output, length, ends)
+
+
+def run_forward(operands: Operands, options: Options, results: Results, saved: Saved | None) -> Any:
+    """Returns the plan that the kernels chose, for tests and tuning."""
     staged = _in_float32(results)
     plan = _kernels.forward(
         *_describe(operands, options),
@@ -81,10 +102,18 @@ def backward(
 
 
 def _flat(tensor: Tensor | None, leading_axes: int) -> np.ndarray | None:
-    """In float32, with the other axes merged. That is a view of any buffer that the kernels fill."""
+    """In float32, with the other axes merged: a view, for any buffer that the kernels fill."""
     if tensor is None:
         return None
     return as_array(tensor if tensor.dtype == torch.float32 else tensor.float(), leading_axes)
+
+
+def _staged_floats(sequence: Tensor | None) -> int:
+    if sequence is None:
+        return 0
+    sizes, strides = sequence.shape[4:], sequence.stride()[3:]
+    merges = all(strides[axis] == size * strides[axis + 1] for axis, size in enumerate(sizes))
+    return 0 if merges and sequence.dtype == torch.float32 else sequence.numel()
 
 
 def _describe(operands: Operands, options: Options) -> tuple[Any, Any]:

@@ -1,5 +1,6 @@
 """Trades time for memory: keeps the state every few steps, and redoes the steps between."""
 
+from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 import torch
@@ -42,6 +43,21 @@ def span_call(
     return part, options._replace(steps=span.stop - span.start)
 
 
+def forward_in_spans(
+    forward: Callable[[Operands, Options, Results, None], object],
+    operands: Operands,
+    options: Options,
+    output: Tensor | None,
+    length: int,
+    ends: Iterable[tuple[Tensor, Tensor]],
+) -> None:
+    """Runs `length` steps at a time. Each span leaves its state in the next buffers of `ends`."""
+    state = None
+    for span, end in zip(span_slices(options.steps, length, options.reverse), ends, strict=True):
+        forward(*span_call(operands, options, span, state), Results(cut(output, span), *end), None)
+        state = end
+
+
 class Recomputing:
     """A back end that runs another one span by span."""
 
@@ -59,11 +75,7 @@ class Recomputing:
         if saved is None:
             return self.kernels.forward(operands, options, results, None)
         ends = [*zip(saved.hiddens, saved.cells, strict=True), (results.h_n, results.c_n)]
-        state = None
-        for span, end in zip(span_slices(options.steps, SPAN, options.reverse), ends, strict=True):
-            span_results = Results(cut(results.output, span), *end)
-            self.kernels.forward(*span_call(operands, options, span, state), span_results, None)
-            state = end
+        forward_in_spans(self.kernels.forward, operands, options, results.output, SPAN, ends)
 
     def backward(
         self,

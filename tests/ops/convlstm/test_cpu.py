@@ -6,9 +6,10 @@ from unittest import mock
 import pytest
 import torch
 
-from fastconvlstm.ops.convlstm import cpu, cpu_winograd, passes
+from fastconvlstm.ops.convlstm import cpu, cpu_winograd
 from fastconvlstm.ops.extension import native
-from tests.ops.convlstm.cases import Case, check_case, make_call, random_case
+from tests.ops.convlstm.cases import Case, check_case, evaluate, make_call, random_case
+from tests.ops.convlstm.plans import plan_of
 
 kernels = native.convlstm
 
@@ -29,18 +30,13 @@ def _restore_choices():
     torch.set_num_threads(threads)
 
 
-def tile_of(operands, options):
-    results = passes.allocate_results(operands, options)
-    return cpu_winograd.forward(operands, options, results, None)[0]
-
-
 @pytest.mark.usefixtures("target")
 @pytest.mark.parametrize("keep_weights", [False, True])
 @pytest.mark.parametrize(("outputs", "taps"), [(1, 1), (1, 3), (1, 6), *kernels.winograd_sizes])
 def test_each_algorithm(outputs, taps, keep_weights):
     kernels.override_plans((1, outputs, outputs), keep_weights)
     case = Case(in_channels=9, hidden_channels=18, map_size=(7, 11), kernel_size=(taps, taps))
-    assert tile_of(*make_call(case, "cpu")) == (1, outputs, outputs)
+    assert plan_of(*make_call(case, "cpu")).tile == (1, outputs, outputs)
     check_case(case, "cpu")
 
 
@@ -70,3 +66,25 @@ def test_random_calls_on_random_plans(seed):
 def test_gate_kernels_around_torchs_convolution(seed, dtype):
     with mock.patch.dict(cpu.STEPWISE, {dtype: cpu.STEPWISE[torch.float64]}):
         check_case(random_case(seed, dtype=dtype), "cpu")
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_sequences_that_are_copied_a_span_at_a_time(seed, monkeypatch):
+    monkeypatch.setattr(cpu_winograd, "STAGING_FLOATS", 500)
+    dtype, layout = ((torch.float16, "contiguous"), (torch.float32, "sliced"))[seed % 2]
+    shape = {"steps": 7, "map_size": (5, 6), "in_channels": 3, "input": "frames"}
+    check_case(random_case(seed, dtype=dtype, layout=layout, **shape), "cpu")
+
+
+@pytest.mark.parametrize("threads", [2, 16, 64])
+def test_one_sample_is_shared_among_many_threads_and_repeats_exactly(threads):
+    case = Case(steps=2, batch=1, in_channels=8, hidden_channels=40, map_size=(40, 44))
+    operands, options = make_call(case, "cpu")
+    incoming = {"output": torch.randn(2, 1, 40, 40, 44)}
+    alone = evaluate(operands, options, incoming)
+    torch.set_num_threads(threads)
+    first, second = (evaluate(operands, options, incoming) for _ in range(2))
+    assert plan_of(operands, options).threads == threads
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+    for name, tensor in alone.items():
+        assert (first[name] - tensor).norm() <= 5e-5 * tensor.norm(), name
