@@ -26,7 +26,10 @@ WARM_UP = 2  # Motion shows only from the second frame on, so scoring starts at 
 
 
 class FramePredictor(nn.Module):
-    """Maps frames (T, B, C, H, W), with NaN for no data, to the frame that follows each."""
+    """Maps frames (T, B, C, H, W), with NaN for no data, to the frame that follows each.
+
+    For each pixel it predicts a motion, and a change in value once the frame is so moved.
+    """
 
     mean: Tensor
     spread: Tensor
@@ -35,19 +38,29 @@ class FramePredictor(nn.Module):
         super().__init__()
         self.register_buffer("mean", torch.tensor(float(mean)))
         self.register_buffer("spread", torch.tensor(float(spread)))
-        patch_values = channels * PATCH**2
-        self.recurrence = fastconvlstm.ConvLSTM(patch_values, hidden_channels, 3, num_layers=2)
-        self.change = nn.Linear(hidden_channels, patch_values)
-        nn.init.zeros_(self.change.weight)  # Training starts from repeating the last frame.
-        nn.init.zeros_(self.change.bias)
+        self.recurrence = fastconvlstm.ConvLSTM(channels * PATCH**2, hidden_channels, num_layers=2)
+        self.head = nn.Linear(hidden_channels, (2 + channels) * PATCH**2)
+        nn.init.zeros_(self.head.weight)  # Training starts from repeating the last frame.
+        nn.init.zeros_(self.head.bias)
 
     def forward(self, frames: Tensor) -> Tensor:
         height, width = frames.shape[3:]
         scaled = ((frames - self.mean) / self.spread).nan_to_num()
         patches = F.pixel_unshuffle(F.pad(scaled, (0, -width % PATCH, 0, -height % PATCH)), PATCH)
         hidden, _ = self.recurrence(patches)
-        change = F.pixel_shuffle(self.change(hidden.movedim(2, -1)).movedim(-1, 2), PATCH)
-        return (scaled + change[..., :height, :width]) * self.spread + self.mean
+        maps = F.pixel_shuffle(self.head(hidden.movedim(2, -1)).movedim(-1, 2), PATCH)
+        motion, change = maps[..., :height, :width].tensor_split([2], 2)
+        moved = move(scaled.flatten(0, 1), motion.flatten(0, 1)).view_as(scaled)
+        return (moved + change) * self.spread + self.mean
+
+
+def move(images: Tensor, motion: Tensor) -> Tensor:
+    """Moves the content of images (N, C, H, W) by `motion` (N, 2, H, W): x and y, in pixels."""
+    height, width = images.shape[2:]
+    columns, rows = (torch.arange(size, device=images.device) + 0.5 for size in (width, height))
+    sources = (columns - motion[:, 0]) / width, (rows[:, None] - motion[:, 1]) / height
+    grid = 2 * torch.stack(sources, -1) - 1
+    return F.grid_sample(images, grid, padding_mode="border", align_corners=False)
 
 
 def squared_error(prediction: Tensor, window: Tensor) -> tuple[Tensor, Tensor]:
@@ -133,7 +146,7 @@ def parse_options(arguments: Sequence[str] | None) -> argparse.Namespace:
     add("--max-side", "shrink frames to fit in this many pixels", 192, type=side)
     add("--size", "resize all frames to this instead", type=side, nargs=2, metavar=("H", "W"))
     add("--out", "each run gets a new folder in this one", Path("runs/frames"), type=Path)
-    add("--steps", "of the optimiser", 800, type=number(int, 1))
+    add("--steps", "of the optimiser", 1000, type=number(int, 1))
     add("--batch-size", "windows in a step", 8, type=number(int, 1, 4096))
     add("--frames", "frames in a window", 8, type=number(int, WARM_UP + 1, 1000))
     add("--crop", "pixels on a side of a training window", 32, type=side)

@@ -47,7 +47,7 @@ def test_it_beats_the_last_frame_on_an_unseen_rain_event(tmp_path, data_folder, 
 
 def test_a_prediction_never_sees_its_own_frame():
     model = predict_frames.FramePredictor(1, 4)
-    torch.nn.init.normal_(model.change.weight)
+    torch.nn.init.normal_(model.head.weight)
     frames = torch.rand(4, 1, 1, 5, 7)
     torch.testing.assert_close(model(frames)[:2], model(frames[:2]))
 
