@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from bench.report import Report
 from bench.tables import by_mode_and_threads
 
-COLORS = ("#2563a8", "#e8923a", "#4a9a6a")
+TRAINING_COLOR, OTHER_COLOR = "#e8923a", "#2563a8"
 
 
 def draw_chart(reports: Mapping[str, Report], path: Path) -> None:
@@ -39,7 +39,7 @@ def _draw_panel(axes: Axes, title: str, report: Report) -> None:
             [names.index(result.name) + offset for result in results],
             [result.speed_up(pytorch_only=True) for result in results],
             thickness,
-            color=COLORS[index % len(COLORS)],
+            color=TRAINING_COLOR if mode == "training" else OTHER_COLOR,
             label=mode,
         )
         axes.bar_label(bars, fmt="%.1fx", padding=2, size=8)

@@ -13,7 +13,7 @@ from bench.tables import Columns, format_bytes, markdown_table
 
 TRAINED = {
     "radar": replace(PUBLISHED["radar"], steps=40),
-    "digits": replace(PUBLISHED["digits"], batch=2, steps=40),
+    "digits": replace(PUBLISHED["digits"], steps=40),
     "small": replace(PUBLISHED["small"], steps=200),
 }
 LAST_STATE_ONLY = Case(4, 40, 8, 32, (32, 32), 3, options={"return_sequences": False})
