@@ -165,9 +165,12 @@ class ConvLSTM(nn.Module):
 
 def _run_sequence(cell: Any, frames: Tensor, state: Any) -> tuple[Tensor, State]:
     if _runs_as(cell, ConvLSTMCell) and cell._can_fuse(cell.conv):
+        weight_ih, weight_hh, bias = cell._weights(cell.conv)
         return conv_lstm(
             frames,
-            *cell._weights(cell.conv),
+            weight_ih,
+            weight_hh,
+            bias,
             state,
             batch_first=True,
             padding_mode=cell.conv.padding_mode,

@@ -1,11 +1,9 @@
 """One ConvLSTM layer, or one step of it, as a function of its weights."""
 
-from typing import Any
-
-import torch
 from torch import Tensor
 
-from fastconvlstm.functional.input_convolution import PerAxis, resolve_geometry, run_layer
+from fastconvlstm.functional.input_convolution import PerAxis, resolve_geometry
+from fastconvlstm.functional.layer import Settings, run_layer
 from fastconvlstm.functional.sequences import (
     Lengths,
     State,
@@ -14,12 +12,8 @@ from fastconvlstm.functional.sequences import (
     to_batch,
     unpack_state,
 )
-from fastconvlstm.ops.arguments import FLOAT_DTYPES, check_dtype, check_tensor
-from fastconvlstm.ops.backends import choose_backend
 from fastconvlstm.ops.convlstm.checks import check_weight_hh
-from fastconvlstm.ops.convlstm.problem import Operands, Options
-
-_AUTOCAST_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+from fastconvlstm.ops.convlstm.problem import Operands
 
 
 def conv_lstm(
@@ -76,20 +70,18 @@ def conv_lstm(
     )
     weight_ih = None if input is None else weight_ih
     operands = Operands(input, weight_ih, weight_hh, bias, peephole, h_0, c_0, mask)
-    options = resolve_options(
-        operands,
-        steps,
-        activation=activation,
-        gate_activation=gate_activation,
-        gate_order=gate_order,
-        padding_mode=padding_mode,
+    settings = Settings(
+        activation,
+        gate_activation,
+        gate_order,
+        padding_mode,
         reverse=bool(reverse),
         return_sequences=bool(return_sequences),
         batch_major=bool(batch_first),
         recompute=bool(recompute),
     )
     geometry = resolve_geometry(stride, padding, dilation, map_axes)
-    output, h_n, c_n = run_layer(operands, options, geometry)
+    output, h_n, c_n = run_layer(operands, steps, settings, geometry)
     if not batched:
         h_n, c_n = h_n.squeeze(0), c_n.squeeze(0)
     if output is None:
@@ -131,35 +123,7 @@ def conv_lstm_cell(
         input = input.unsqueeze(0) if batched else input[None, None]
     h_0, c_0, batched = unpack_state(hx, batched, map_axes)
     operands = Operands(input, weight_ih, weight_hh, bias, peephole, h_0, c_0, None)
-    options = resolve_options(
-        operands,
-        1,
-        activation=activation,
-        gate_activation=gate_activation,
-        gate_order=gate_order,
-        padding_mode=padding_mode,
-        return_sequences=False,
-    )
-    _, h, c = run_layer(operands, options, resolve_geometry(stride, padding, dilation, map_axes))
+    settings = Settings(activation, gate_activation, gate_order, padding_mode)
+    geometry = resolve_geometry(stride, padding, dilation, map_axes)
+    _, h, c = run_layer(operands, 1, settings, geometry)
     return (h, c) if batched else (h.squeeze(0), c.squeeze(0))
-
-
-def resolve_options(operands: Operands, steps: int, **settings: Any) -> Options:
-    """Completes `settings` with the back end and the dtypes, which follow from the tensors."""
-    weight_hh, c_0 = operands.weight_hh, operands.c_0
-    device, dtype = weight_hh.device, weight_hh.dtype
-    check_dtype("weight_hh", weight_hh, FLOAT_DTYPES)
-    kind = device.type
-    autocast = dtype != torch.float64 and kind != "meta" and torch.is_autocast_enabled(kind)
-    for name, tensor in zip(Operands._fields, operands[:-1], strict=False):
-        if tensor is not None and getattr(tensor, "dtype", None) != dtype:
-            check_tensor(name, tensor)
-            if autocast:
-                check_dtype(name, tensor, _AUTOCAST_DTYPES)
-            elif name != "c_0" or dtype == torch.float64 or tensor.dtype != torch.float32:
-                raise TypeError(f"{name}: expected the weights' dtype {dtype}, got {tensor.dtype}")
-    if autocast:
-        dtype, cell_dtype = torch.get_autocast_dtype(kind), torch.float32
-    else:
-        cell_dtype = dtype if c_0 is None else c_0.dtype
-    return Options(choose_backend(device), steps, dtype, cell_dtype, **settings)

@@ -12,11 +12,7 @@ from fastconvlstm.ops.convlstm import op
 from fastconvlstm.ops.convlstm.checks import check_input, check_margin, check_names
 from fastconvlstm.ops.convlstm.convolution import Margins, convolve, same_margins
 from fastconvlstm.ops.convlstm.problem import Operands, Options, Results
-from fastconvlstm.ops.convlstm.recompute import SPAN, span_call, span_slices
-
-# Steps run at once where only the last state is wanted: few enough to bound the memory, and enough
-# to spread the cost of preparing the weights.
-INFERENCE_SPAN = 16
+from fastconvlstm.ops.convlstm.recompute import INFERENCE_SPAN, SPAN, span_call, span_slices
 
 PerAxis = int | tuple[int, ...] | list[int]
 
@@ -43,11 +39,10 @@ def resolve_geometry(stride: Any, padding: Any, dilation: Any, map_axes: int) ->
     return Geometry(stride, padding, dilation)
 
 
-def run_layer(operands: Operands, options: Options, geometry: Geometry | None) -> Results:
-    """Runs the op, with `geometry` on its input convolution."""
+def run_with_geometry(operands: Operands, options: Options, geometry: Geometry) -> Results:
     input, weight_ih, weight_hh = operands[:3]
-    if geometry is None or input is None or weight_ih is None:
-        return op.conv_lstm(operands, options)
+    assert input is not None
+    assert weight_ih is not None
     margins = _margins(input, weight_ih, weight_hh, geometry, options)
     is_dense = geometry.stride == geometry.dilation == (1,) * len(margins)
     if is_dense and margins == same_margins(weight_hh.shape[2:]):
@@ -55,25 +50,21 @@ def run_layer(operands: Operands, options: Options, geometry: Geometry | None) -
 
     # The convolved input is four times the size of the output, so it is best not made whole.
     # A captured graph has no choice, since a loop over spans would fix its number of steps.
-    whole = torch.compiler.is_compiling() or options.backend == "reference"
-    if not op.needs_gradients(operands):
-        length = INFERENCE_SPAN
-        whole = torch.compiler.is_compiling()
-    elif options.recompute:
-        length = SPAN
-    else:
-        whole = True
-    if whole or options.steps <= length:
+    trains = op.needs_gradients(operands)
+    length = SPAN if trains else INFERENCE_SPAN
+    in_spans = not trains or (options.recompute and options.backend != "reference")
+    if not in_spans or torch.compiler.is_compiling() or options.steps <= length:
         return _convolve_and_run(operands, options, geometry, margins)
 
     span_options = options._replace(cell_dtype=options.accumulator_dtype, recompute=False)
-    outputs, state = [], None
+    outputs: list[Any] = []
+    state = None
     spans = span_slices(options.steps, length, False)
     parts = list(zip(spans, input.split(length), strict=True))  # One backward node, unlike slices.
     for span, frames in parts[::-1] if options.reverse else parts:
         part, part_options = span_call(operands._replace(input=None), span_options, span, state)
         call = (part._replace(input=frames), part_options, geometry, margins)
-        if op.needs_gradients(operands):
+        if trains:
             results = checkpoint(
                 _convolve_and_run, *call, use_reentrant=False, preserve_rng_state=False
             )

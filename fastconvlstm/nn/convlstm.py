@@ -10,13 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from fastconvlstm.functional.convlstm import resolve_options
-from fastconvlstm.functional.input_convolution import (
-    INFERENCE_SPAN,
-    PerAxis,
-    resolve_geometry,
-    run_layer,
-)
+from fastconvlstm.functional.input_convolution import PerAxis, resolve_geometry
+from fastconvlstm.functional.layer import Settings, resolve_options, run_layer
 from fastconvlstm.functional.sequences import (
     Batch,
     Lengths,
@@ -30,7 +25,7 @@ from fastconvlstm.nn.convlstm_base import ConvLSTMBase
 from fastconvlstm.ops.arguments import check_count
 from fastconvlstm.ops.convlstm.op import needs_gradients
 from fastconvlstm.ops.convlstm.problem import Operands
-from fastconvlstm.ops.convlstm.recompute import cut, span_slices
+from fastconvlstm.ops.convlstm.recompute import INFERENCE_SPAN, cut, span_slices
 
 
 class ConvLSTM(ConvLSTMBase):
@@ -91,9 +86,15 @@ class ConvLSTM(ConvLSTMBase):
         device: Any = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        convolution = (kernel_size, stride, padding, dilation, padding_mode)
-        gates = (peephole, activation, gate_activation)
-        super().__init__(in_channels, hidden_channels, *convolution, *gates)
+        super().__init__(
+            in_channels,
+            hidden_channels,
+            kernel_size,
+            (stride, padding, dilation),
+            padding_mode,
+            peephole,
+            (activation, gate_activation),
+        )
         check_count("num_layers", num_layers)
         if isinstance(dropout, bool) or not isinstance(dropout, numbers.Real):
             raise TypeError(f"dropout: expected a probability, got {dropout!r}")
@@ -150,14 +151,21 @@ class ConvLSTM(ConvLSTMBase):
         self._check_takes(input)
         stacked = len(self._suffixes)
         batch = to_batch(input, hx, lengths, mask, steps, batch_first, self.map_axes, stacked)
-        starts = [
+        h_0, c_0 = (
             [None] * stacked if state is None else state.unbind(0)
             for state in (batch.h_0, batch.c_0)
-        ]
-        if self._runs_in_spans(batch):
-            output, hiddens, cells = None, *self._run_in_spans(batch, *starts)
-        else:
-            output, hiddens, cells = self._run(batch, starts[0], starts[1], batch_first)
+        )
+        settings = Settings(
+            self.activation,
+            self.gate_activation,
+            "ifgo",
+            self.padding_mode,
+            return_sequences=self.return_sequences,
+            batch_major=batch_first,
+            recompute=self.recompute,
+        )
+        run = self._run_in_spans if self._runs_in_spans(batch) else self._run
+        output, hiddens, cells = run(batch, h_0, c_0, settings)
 
         if not batch.batched:
             hiddens, cells = ([state.squeeze(0) for state in each] for each in (hiddens, cells))
@@ -173,8 +181,7 @@ class ConvLSTM(ConvLSTMBase):
         batch: Batch,
         h_0: Sequence[Tensor | None],
         c_0: Sequence[Tensor | None],
-        batch_major: bool,
-        rounds_cells: bool = True,
+        settings: Settings,
     ) -> tuple[Tensor | None, list[Tensor], list[Tensor]]:
         geometry = resolve_geometry(self.stride, self.padding, self.dilation, self.map_axes)
         directions = 1 + self.bidirectional
@@ -182,34 +189,27 @@ class ConvLSTM(ConvLSTMBase):
         for layer in range(self.num_layers):
             if layer > 0 and self.training and self.dropout > 0 and sequence is not None:
                 sequence = F.dropout(sequence, self.dropout)
-            outputs = []
+            outputs, has_output = [], settings.return_sequences or layer < self.num_layers - 1
             for direction in range(directions):
                 index = layer * directions + direction
-                weight_ih, *others = self._weights(self._suffixes[index])
-                weight_ih = None if sequence is None else weight_ih
-                operands = Operands(
-                    sequence, weight_ih, *others, h_0[index], c_0[index], batch.mask
+                operands = self._operands(index, sequence, h_0[index], c_0[index], batch.mask)
+                own = settings._replace(reverse=direction == 1, return_sequences=has_output)
+                output, h_n, c_n = run_layer(
+                    operands, batch.steps, own, None if layer else geometry
                 )
-                options = resolve_options(
-                    operands,
-                    batch.steps,
-                    activation=self.activation,
-                    gate_activation=self.gate_activation,
-                    padding_mode=self.padding_mode,
-                    reverse=direction == 1,
-                    return_sequences=self.return_sequences or layer < self.num_layers - 1,
-                    batch_major=batch_major,
-                    recompute=self.recompute,
-                )
-                if not rounds_cells:
-                    options = options._replace(cell_dtype=options.accumulator_dtype)
-                output, h_n, c_n = run_layer(operands, options, None if layer else geometry)
                 hiddens.append(h_n)
                 cells.append(c_n)
                 if output is not None:
                     outputs.append(output)
-            sequence = join(outputs, 2, batch_major) if outputs else None
+            sequence = join(outputs, 2, settings.batch_major) if outputs else None
         return sequence, hiddens, cells
+
+    def _operands(
+        self, index: int, input: Tensor | None, h_0: Any, c_0: Any, mask: Any
+    ) -> Operands:
+        weight_ih, weight_hh, bias, peephole = self._weights(self._suffixes[index])
+        weight_ih = None if input is None else weight_ih
+        return Operands(input, weight_ih, weight_hh, bias, peephole, h_0, c_0, mask)
 
     def _runs_in_spans(self, batch: Batch) -> bool:
         """Whether the sequences between layers need never exist whole."""
@@ -221,18 +221,19 @@ class ConvLSTM(ConvLSTMBase):
         return not needs_gradients(tensors)
 
     def _run_in_spans(
-        self, batch: Batch, hiddens: Sequence[Any], cells: Sequence[Any]
-    ) -> tuple[list[Tensor], list[Tensor]]:
-        first = Operands(batch.input, *self._weights(self._suffixes[0]), hiddens[0], cells[0], None)
-        cell_dtype = resolve_options(first, batch.steps).cell_dtype
+        self, batch: Batch, hiddens: Sequence[Any], cells: Sequence[Any], settings: Settings
+    ) -> tuple[Tensor | None, list[Tensor], list[Tensor]]:
+        first = self._operands(0, batch.input, hiddens[0], cells[0], None)
+        cell_dtype = resolve_options(first, batch.steps, settings).cell_dtype
+        settings = settings._replace(keeps_cell_wide=True)
         for span in span_slices(batch.steps, INFERENCE_SPAN, reverse=False):
             part = batch._replace(
                 input=cut(batch.input, span),
                 mask=cut(batch.mask, span),
                 steps=span.stop - span.start,
             )
-            _, hiddens, cells = self._run(part, hiddens, cells, False, rounds_cells=False)
-        return list(hiddens), [cell.to(cell_dtype) for cell in cells]
+            _, hiddens, cells = self._run(part, hiddens, cells, settings)
+        return None, list(hiddens), [cell.to(cell_dtype) for cell in cells]
 
     def flatten_parameters(self) -> None:
         """Does nothing. Code written for `nn.LSTM` calls it."""

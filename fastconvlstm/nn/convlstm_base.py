@@ -19,15 +19,14 @@ class ConvLSTMBase(nn.Module):
         in_channels: int,
         hidden_channels: int,
         kernel_size: PerAxis,
-        stride: PerAxis,
-        padding: str | PerAxis,
-        dilation: PerAxis,
+        geometry: tuple[PerAxis, str | PerAxis, PerAxis],
         padding_mode: str,
         peephole: bool | PerAxis,
-        activation: str,
-        gate_activation: str,
+        activations: tuple[str, str],
     ) -> None:
         super().__init__()
+        stride, padding, dilation = geometry
+        activation, gate_activation = activations
         check_count("in_channels", in_channels, least=0)
         check_count("hidden_channels", hidden_channels)
         check_names(activation, gate_activation, padding_mode)

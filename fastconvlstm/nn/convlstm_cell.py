@@ -47,9 +47,15 @@ class ConvLSTMCell(ConvLSTMBase):
         device: Any = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        convolution = (kernel_size, stride, padding, dilation, padding_mode)
-        gates = (peephole, activation, gate_activation)
-        super().__init__(in_channels, hidden_channels, *convolution, *gates)
+        super().__init__(
+            in_channels,
+            hidden_channels,
+            kernel_size,
+            (stride, padding, dilation),
+            padding_mode,
+            peephole,
+            (activation, gate_activation),
+        )
         self._add_weights("", self.in_channels, bias, device, dtype)
         self.reset_parameters()
 

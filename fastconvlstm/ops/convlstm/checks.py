@@ -16,8 +16,6 @@ from fastconvlstm.ops.arguments import (
 from fastconvlstm.ops.convlstm.problem import ACTIVATIONS, PADDING_MODES, Operands, Options
 
 _GATE_ORDERS = tuple("".join(order) for order in permutations("ifgo"))
-_MOST_REMEMBERED = 1024
-_passed: set[object] = set()
 
 
 def check_names(activation: str, gate_activation: str, padding_mode: str) -> None:
@@ -58,24 +56,6 @@ def check_margin(padding_mode: str, map_size: int, margin: int) -> None:
             f"input: expected a map of at least {least} on each axis for a padding of {margin} "
             f"with padding_mode={padding_mode!r}, got {map_size}"
         )
-
-
-def check_call_once(operands: Operands, options: Options) -> None:
-    """`check_call` for real tensors. It costs as much as a small step, so passes are remembered."""
-    try:
-        described = [
-            None if tensor is None else (tensor.shape, tensor.dtype, tensor.device, tensor.layout)
-            for tensor in operands
-        ]
-        signature = (options, *described)
-        if signature in _passed:
-            return
-    except (RuntimeError, TypeError):  # A nested tensor has no shape, and a list has no hash.
-        return check_call(operands, options)
-    check_call(operands, options)
-    if len(_passed) >= _MOST_REMEMBERED:
-        _passed.clear()
-    _passed.add(signature)
 
 
 def check_call(operands: Operands, options: Options) -> None:

@@ -12,7 +12,7 @@ from torch import Tensor
 from fastconvlstm.ops.arguments import FLOAT_DTYPES, check_dtype, check_shape, check_tensor
 from fastconvlstm.ops.backends import check_backend_device, may_skip_dispatcher, needs_plain_torch
 from fastconvlstm.ops.convlstm import passes, reference
-from fastconvlstm.ops.convlstm.checks import check_call, check_call_once
+from fastconvlstm.ops.convlstm.checks import check_call
 from fastconvlstm.ops.convlstm.problem import (
     Gradients,
     Operands,
@@ -49,14 +49,17 @@ _backward_op = torch.ops.fastconvlstm.conv_lstm_backward.default
 
 def conv_lstm(operands: Operands, options: Options) -> Results:
     """Checks the call and runs it, differentiably, on the back end that the options name."""
+    check_call(operands, options)  # The dispatcher's own complaints are harder to read.
+    if options.backend == "reference" or may_skip_dispatcher(operands):
+        return run_directly(operands, options)
+    output, h_n, c_n, *_ = _forward_op(*operands, *options, needs_gradients(operands))
+    return Results(output if options.return_sequences else None, h_n, c_n)
+
+
+def run_directly(operands: Operands, options: Options) -> Results:
+    """Runs a call that has passed `check_call`, and that may skip the dispatcher."""
     if options.backend == "reference":
-        check_call(operands, options)
         return reference.conv_lstm(operands, options)
-    if not may_skip_dispatcher(operands):
-        check_call(operands, options)  # The dispatcher's own complaints are harder to read.
-        output, h_n, c_n, *_ = _forward_op(*operands, *options, needs_gradients(operands))
-        return Results(output if options.return_sequences else None, h_n, c_n)
-    check_call_once(operands, options)
     if needs_gradients(operands):
         return Results(*_Direct.apply(*operands, options))
     return passes.forward(operands, options, None)

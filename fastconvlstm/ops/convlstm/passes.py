@@ -37,7 +37,7 @@ def _new_sequence(
     like: Tensor, shape: Sequence[int], batch_major: bool, dtype: torch.dtype
 ) -> Tensor:
     if not batch_major:
-        return like.new_empty(shape, dtype=dtype)
+        return like.new_empty(*shape, dtype=dtype)
     # Not a transposed view, which autograd would forbid users to change in place.
     layout = (1, 0, *range(2, len(shape)))
     return torch.empty_permuted(shape, layout, dtype=dtype, device=like.device)
@@ -48,8 +48,8 @@ def allocate_results(operands: Operands, options: Options) -> Results:
     output = None
     if options.return_sequences:
         output = _new_sequence(like, (options.steps, *shape), options.batch_major, options.dtype)
-    h_n = like.new_empty(shape, dtype=options.dtype)
-    return Results(output, h_n, like.new_empty(shape, dtype=options.cell_dtype))
+    h_n = like.new_empty(*shape, dtype=options.dtype)
+    return Results(output, h_n, like.new_empty(*shape, dtype=options.cell_dtype))
 
 
 def allocate_gradients(operands: Operands, options: Options, wanted: Sequence[bool]) -> Gradients:
@@ -60,7 +60,7 @@ def allocate_gradients(operands: Operands, options: Options, wanted: Sequence[bo
     if input is not None:
         input = _new_sequence(input, input.shape, options.batch_major, input.dtype)
     return Gradients(
-        input, *(None if other is None else other.new_empty(other.shape) for other in others)
+        input, *(None if other is None else other.new_empty(*other.shape) for other in others)
     )
 
 

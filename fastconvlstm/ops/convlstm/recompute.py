@@ -20,6 +20,10 @@ from fastconvlstm.ops.convlstm.problem import (
 # keeps shapes simple under torch.compile.
 SPAN = 4
 
+# Steps run at once where memory must not grow with T: few enough to bound it, and enough to spread
+# the cost of preparing the weights.
+INFERENCE_SPAN = 16
+
 _Optional = TypeVar("_Optional", Tensor, Tensor | None)
 
 
@@ -110,7 +114,7 @@ class Recomputing:
             del span_saved  # Or two spans' worth would be alive at once.
             of_end = of_start
             for total, gradient in zip(totals, of_parameters, strict=True):
-                if total is not None:
+                if total is not None and gradient is not None:
                     total += gradient
         for total, gradient in zip(totals, of_parameters, strict=True):
             if total is not None and gradient is not None:
