@@ -8,9 +8,8 @@ from fastconvlstm.functional.sequences import (
     Lengths,
     State,
     from_time_first,
-    has_batch_axis,
     to_batch,
-    unpack_state,
+    to_step,
 )
 from fastconvlstm.ops.convlstm.checks import check_weight_hh
 from fastconvlstm.ops.convlstm.problem import Operands
@@ -113,17 +112,20 @@ def conv_lstm_cell(
         >>> h.shape
         torch.Size([2, 8, 16, 16])
     """
-    check_weight_hh(weight_hh)
-    map_axes = weight_hh.dim() - 2
-    batched = None
-    if input is None:
-        weight_ih = None
+    if (
+        isinstance(input, Tensor)
+        and isinstance(weight_hh, Tensor)
+        and input.dim() == weight_hh.dim()
+        and isinstance(hx, (tuple, list))
+        and len(hx) == 2
+    ):  # The call of a loop, where every microsecond counts. The op's checks cover it.
+        input, (h_0, c_0), batched = input.unsqueeze(0), hx, True
     else:
-        batched = has_batch_axis("input", input, map_axes, ("batch",))
-        input = input.unsqueeze(0) if batched else input[None, None]
-    h_0, c_0, batched = unpack_state(hx, batched, map_axes)
+        check_weight_hh(weight_hh)
+        input, h_0, c_0, batched = to_step(input, hx, weight_hh.dim() - 2)
+        weight_ih = None if input is None else weight_ih
     operands = Operands(input, weight_ih, weight_hh, bias, peephole, h_0, c_0, None)
     settings = Settings(activation, gate_activation, gate_order, padding_mode)
-    geometry = resolve_geometry(stride, padding, dilation, map_axes)
+    geometry = resolve_geometry(stride, padding, dilation, weight_hh.dim() - 2)
     _, h, c = run_layer(operands, 1, settings, geometry)
     return (h, c) if batched else (h.squeeze(0), c.squeeze(0))

@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 from fastconvlstm.functional.sequences import join
 from fastconvlstm.ops.arguments import check_choice, check_tensor, per_axis
 from fastconvlstm.ops.convlstm import op
-from fastconvlstm.ops.convlstm.checks import check_input, check_margin, check_names
+from fastconvlstm.ops.convlstm.checks import check_input, check_margin, check_names, check_weight_hh
 from fastconvlstm.ops.convlstm.convolution import Margins, convolve, same_margins
 from fastconvlstm.ops.convlstm.problem import Operands, Options, Results
 from fastconvlstm.ops.convlstm.recompute import INFERENCE_SPAN, SPAN, span_call, span_slices
@@ -83,6 +83,7 @@ def _margins(
 ) -> Margins:
     """Checks the input convolution, and gives its padding."""
     check_names(options.activation, options.gate_activation, options.padding_mode)
+    check_weight_hh(weight_hh)
     check_tensor("input", input, weight_hh.device)
     check_tensor("weight_ih", weight_ih, weight_hh.device)
     check_input(input, weight_ih, weight_hh)

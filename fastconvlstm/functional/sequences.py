@@ -28,7 +28,7 @@ class Batch(NamedTuple):
     batched: bool  # Whether the user's tensors had a batch axis.
 
 
-def has_batch_axis(name: str, tensor: Tensor, map_axes: int, leading: tuple[str, ...]) -> bool:
+def _has_batch_axis(name: str, tensor: Tensor, map_axes: int, leading: tuple[str, ...]) -> bool:
     """Checks that `tensor` is (*leading, channels, *map), with or without its "batch" axis."""
     check_tensor(name, tensor)
     missing = len(leading) + 1 + map_axes - tensor.dim()
@@ -40,7 +40,7 @@ def has_batch_axis(name: str, tensor: Tensor, map_axes: int, leading: tuple[str,
     return missing == 0
 
 
-def unpack_state(
+def _unpack_state(
     hx: Any, batched: bool | None, map_axes: int, stacked: int | None = None
 ) -> tuple[Tensor | None, Tensor | None, bool]:
     """Gives h_0 and c_0 with a batch axis, and whether the call is batched.
@@ -56,7 +56,7 @@ def unpack_state(
     states = []
     for name, state in (("h_0", hx[0]), ("c_0", hx[1])):
         if state is not None:
-            has_batch = has_batch_axis(name, state, map_axes, leading)
+            has_batch = _has_batch_axis(name, state, map_axes, leading)
             if batched is None:
                 batched = has_batch
             if has_batch != batched or (stacked is not None and state.shape[0] != stacked):
@@ -87,8 +87,8 @@ def to_batch(
     batched = None
     if input is not None:
         leading = ("batch", "steps") if batch_first else ("steps", "batch")
-        batched = has_batch_axis("input", input, map_axes, leading)
-    h_0, c_0, batched = unpack_state(hx, batched, map_axes, stacked)
+        batched = _has_batch_axis("input", input, map_axes, leading)
+    h_0, c_0, batched = _unpack_state(hx, batched, map_axes, stacked)
     if input is not None:
         input = _to_time_first(input, batched, batch_first)
         if input.shape[0] == 0:
@@ -117,6 +117,15 @@ def to_batch(
     elif lengths is not None:
         mask = _mask_from_lengths(lengths, steps, batch_size, device)
     return Batch(input, h_0, c_0, mask, steps, batched)
+
+
+def to_step(input: Tensor | None, hx: Any, map_axes: int) -> tuple[Any, Any, Any, bool]:
+    """Gives a cell's input as a batched sequence of one step, and what `_unpack_state` does."""
+    batched = None
+    if input is not None:
+        batched = _has_batch_axis("input", input, map_axes, ("batch",))
+        input = input[None] if batched else input[None, None]
+    return input, *_unpack_state(hx, batched, map_axes)
 
 
 def _to_time_first(sequence: Tensor, batched: bool, batch_first: bool) -> Tensor:

@@ -67,14 +67,17 @@ class ConvLSTMBase(nn.Module):
             self.register_parameter(name + suffix, parameter)
         self._suffixes.append(suffix)
 
-    def _weights(self, suffix: str) -> tuple[Any, Any, Any, Any]:
-        # Looked up at each call, since parametrisations and FSDP swap them.
-        return (
-            getattr(self, "weight_ih" + suffix),
-            getattr(self, "weight_hh" + suffix),
-            getattr(self, "bias" + suffix),
-            getattr(self, "weight_peephole" + suffix),
+    def _weights(self, suffix: str) -> list[Any]:
+        # Looked up at each call, since FSDP swaps them. A module's attributes are slow, so they are
+        # read only once a parametrisation or the like has taken a parameter away.
+        names = (
+            "weight_ih" + suffix,
+            "weight_hh" + suffix,
+            "bias" + suffix,
+            "weight_peephole" + suffix,
         )
+        found = self._parameters
+        return [found[name] if name in found else getattr(self, name) for name in names]
 
     def _check_takes(self, input: Tensor | None) -> None:
         if input is not None and self.in_channels == 0:

@@ -67,13 +67,14 @@ class ConvLSTMCell(ConvLSTMBase):
             hx: (h, c), each (B, C, H, W), or (C, H, W) if unbatched. None is zero.
         """
         self._check_takes(input)
+        weight_ih, weight_hh, bias, peephole = self._weights("")
         return conv_lstm_cell(
             input,
-            self.weight_ih,
-            self.weight_hh,
-            self.bias,
+            weight_ih,
+            weight_hh,
+            bias,
             hx,
-            peephole=self.weight_peephole,
+            peephole=peephole,
             stride=self.stride,
             padding=self.padding,
             dilation=self.dilation,

@@ -29,7 +29,7 @@ def test_inference_of_the_last_state_does_not_grow_with_the_steps(options, dtype
     layer = ConvLSTM(3, 5, return_sequences=False, dtype=dtype, **options)
 
     def peak(steps):
-        frames = torch.randn(steps, 2, 3, 6, 7, dtype=dtype)
+        frames = torch.randn(steps, 2, 3, 6, 8, dtype=dtype)[..., :7]  # A crop has to be copied.
         frames = frames.transpose(0, 1) if layer.batch_first else frames
         return peak_bytes(lambda: layer(frames))
 

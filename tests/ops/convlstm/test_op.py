@@ -43,6 +43,13 @@ def test_other_dtypes_on_the_cpu(seed, dtype, autocast):
     check_case(random_case(seed, dtype=dtype, autocast=autocast), "cpu")
 
 
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("fixed", [{"layout": "sliced"}, {"dtype": torch.bfloat16}])
+def test_long_sequences_that_the_cpu_copies_in_parts(seed, fixed):
+    bounded = {"activation": "tanh", "gate_activation": "sigmoid"}
+    check_case(random_case(seed, steps=35, reverse=seed % 2 == 1, **bounded, **fixed), "cpu")
+
+
 @pytest.mark.parametrize("recompute", [False, True])
 def test_an_empty_batch_gives_zero_gradients(backend, device, recompute):
     check_case(Case(batch=0, steps=5, mask=True, recompute=recompute), backend, device)
