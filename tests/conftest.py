@@ -15,6 +15,18 @@ pytest.register_assert_rewrite("tests.agreement", "tests.ops.convlstm.cases")
 import fastconvlstm  # noqa: E402
 
 
+def pytest_collection_modifyitems(config, items):
+    """Without a GPU, leaves out the Triton variant of tests that are too slow to interpret."""
+
+    def is_too_slow(item):
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        is_marked = item.get_closest_marker("too_slow_to_interpret")
+        return not HAS_GPU and is_marked and parameters.get("backend") == "triton"
+
+    config.hook.pytest_deselected(items=[item for item in items if is_too_slow(item)])
+    items[:] = [item for item in items if not is_too_slow(item)]
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("needs a CUDA device")

@@ -7,6 +7,7 @@ from fastconvlstm.functional.layer import Settings, run_layer
 from fastconvlstm.functional.sequences import (
     Lengths,
     State,
+    disown,
     from_time_first,
     to_batch,
     to_step,
@@ -82,7 +83,7 @@ def conv_lstm(
     geometry = resolve_geometry(stride, padding, dilation, map_axes)
     output, h_n, c_n = run_layer(operands, steps, settings, geometry)
     if not batched:
-        h_n, c_n = h_n.squeeze(0), c_n.squeeze(0)
+        h_n, c_n = disown(h_n.squeeze(0)), disown(c_n.squeeze(0))
     if output is None:
         return h_n.clone(), (h_n, c_n)
     return from_time_first(output, batched, batch_first), (h_n, c_n)
@@ -128,4 +129,4 @@ def conv_lstm_cell(
     settings = Settings(activation, gate_activation, gate_order, padding_mode)
     geometry = resolve_geometry(stride, padding, dilation, weight_hh.dim() - 2)
     _, h, c = run_layer(operands, 1, settings, geometry)
-    return (h, c) if batched else (h.squeeze(0), c.squeeze(0))
+    return (h, c) if batched else (disown(h.squeeze(0)), disown(c.squeeze(0)))

@@ -1,5 +1,7 @@
 """Input convolutions that are strided, dilated or not "same": torch runs them ahead of the op."""
 
+import functools
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +14,11 @@ from fastconvlstm.ops.convlstm import op
 from fastconvlstm.ops.convlstm.checks import check_input, check_margin, check_names, check_weight_hh
 from fastconvlstm.ops.convlstm.convolution import Margins, convolve, same_margins
 from fastconvlstm.ops.convlstm.problem import Operands, Options, Results
-from fastconvlstm.ops.convlstm.recompute import INFERENCE_SPAN, SPAN, span_call, span_slices
+from fastconvlstm.ops.convlstm.recompute import SPAN, span_call, span_slices
+
+# Steps run at once in inference, where memory must not grow with T: few enough to bound it, and
+# enough to spread the cost of preparing the weights.
+INFERENCE_SPAN = 16
 
 PerAxis = int | tuple[int, ...] | list[int]
 
@@ -48,12 +54,12 @@ def run_with_geometry(operands: Operands, options: Options, geometry: Geometry) 
     if is_dense and margins == same_margins(weight_hh.shape[2:]):
         return op.conv_lstm(operands, options)
 
-    # The convolved input is four times the size of the output, so it is best not made whole.
-    # A captured graph has no choice, since a loop over spans would fix its number of steps.
+    # A loop over spans would fix a captured graph's number of steps.
+    if torch.compiler.is_compiling():
+        return _convolve_and_run(operands, options, geometry, margins)
     trains = op.needs_gradients(operands)
-    length = SPAN if trains else INFERENCE_SPAN
-    in_spans = not trains or (options.recompute and options.backend != "reference")
-    if not in_spans or torch.compiler.is_compiling() or options.steps <= length:
+    length = _span_length(input, weight_hh, options, geometry) if trains else INFERENCE_SPAN
+    if options.steps <= length:
         return _convolve_and_run(operands, options, geometry, margins)
 
     span_options = options._replace(cell_dtype=options.accumulator_dtype, recompute=False)
@@ -64,7 +70,7 @@ def run_with_geometry(operands: Operands, options: Options, geometry: Geometry) 
     for span, frames in parts[::-1] if options.reverse else parts:
         part, part_options = span_call(operands._replace(input=None), span_options, span, state)
         call = (part._replace(input=frames), part_options, geometry, margins)
-        if trains:
+        if trains and options.recompute:
             results = checkpoint(
                 _convolve_and_run, *call, use_reentrant=False, preserve_rng_state=False
             )
@@ -76,6 +82,18 @@ def run_with_geometry(operands: Operands, options: Options, geometry: Geometry) 
     if options.return_sequences:
         output = join(outputs[::-1] if options.reverse else outputs, 0, options.batch_major)
     return Results(output, results.h_n, results.c_n.to(options.cell_dtype))
+
+
+def _span_length(input: Tensor, weight_hh: Tensor, options: Options, geometry: Geometry) -> int:
+    """The steps to train at once. A convolved input is four times the output, so they are few."""
+    if options.backend == "reference":  # It gains nothing, and torch.func forbids checkpoints.
+        return options.steps
+    if options.recompute:
+        return SPAN
+    positions = input.shape[1] * math.prod(input.shape[3:]) // math.prod(geometry.stride)
+    # Each span pays for a call and for preparing the weights, so it is well above both in size.
+    least_values = max(1 << 20, 4 * weight_hh.numel())
+    return max(SPAN, least_values // max(positions * len(weight_hh), 1))
 
 
 def _margins(
@@ -109,9 +127,20 @@ def _margins(
 def _convolve_and_run(
     operands: Operands, options: Options, geometry: Geometry, margins: Margins
 ) -> Results:
-    input, weight_ih, mask = operands.input, operands.weight_ih, operands.mask
-    assert input is not None
-    assert weight_ih is not None
+    convolution = functools.partial(_convolve_sequence, options, geometry, margins)
+    origin = op.Origin(convolution, (operands.input, operands.weight_ih, operands.mask))
+    convolved = origin.make(*origin.tensors)
+    return op.conv_lstm(operands._replace(input=convolved, weight_ih=None), options, origin)
+
+
+def _convolve_sequence(
+    options: Options,
+    geometry: Geometry,
+    margins: Margins,
+    input: Tensor,
+    weight_ih: Tensor,
+    mask: Tensor | None,
+) -> Tensor:
     if mask is not None:
         input = torch.where(mask.reshape(*mask.shape, *(1,) * (input.dim() - 2)), input, 0)
     if options.batch_major:
@@ -125,6 +154,4 @@ def _convolve_and_run(
         geometry.dilation,
     )
     convolved = convolved.unflatten(0, input.shape[:2])
-    if options.batch_major:
-        convolved = convolved.transpose(0, 1)
-    return op.conv_lstm(operands._replace(input=convolved, weight_ih=None), options)
+    return convolved.transpose(0, 1) if options.batch_major else convolved

@@ -136,8 +136,18 @@ def _to_time_first(sequence: Tensor, batched: bool, batch_first: bool) -> Tensor
 
 def from_time_first(sequence: Tensor, batched: bool, batch_first: bool) -> Tensor:
     if not batched:
-        return sequence.squeeze(1)
-    return sequence.transpose(0, 1) if batch_first else sequence
+        return disown(sequence.squeeze(1))
+    return disown(sequence.transpose(0, 1)) if batch_first else sequence
+
+
+def disown(view: Tensor) -> Tensor:
+    """Stops counting a view of a temporary as a view, without a copy.
+
+    A view cannot be detached in place, and FSDP loses its hooks if one is changed in place.
+    """
+    if torch.compiler.is_compiling() or needs_plain_torch():
+        return view
+    return torch.ops.aten._unsafe_view.default(view, view.shape)
 
 
 def join(sequences: Sequence[Tensor], axis: int, batch_major: bool) -> Tensor:

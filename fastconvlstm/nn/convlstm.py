@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from fastconvlstm.functional.input_convolution import PerAxis, resolve_geometry
+from fastconvlstm.functional.input_convolution import INFERENCE_SPAN, PerAxis, resolve_geometry
 from fastconvlstm.functional.layer import Settings, resolve_options, run_layer
 from fastconvlstm.functional.sequences import (
     Batch,
@@ -25,7 +25,7 @@ from fastconvlstm.nn.convlstm_base import ConvLSTMBase
 from fastconvlstm.ops.arguments import check_count
 from fastconvlstm.ops.convlstm.op import needs_gradients
 from fastconvlstm.ops.convlstm.problem import Operands
-from fastconvlstm.ops.convlstm.recompute import INFERENCE_SPAN, cut, span_slices
+from fastconvlstm.ops.convlstm.recompute import cut, span_slices
 
 
 class ConvLSTM(ConvLSTMBase):
@@ -96,7 +96,7 @@ class ConvLSTM(ConvLSTMBase):
             (activation, gate_activation),
         )
         check_count("num_layers", num_layers)
-        if isinstance(dropout, bool) or not isinstance(dropout, numbers.Real):
+        if isinstance(dropout, bool) or not isinstance(dropout, (float, numbers.Real)):
             raise TypeError(f"dropout: expected a probability, got {dropout!r}")
         if not 0 <= float(dropout) <= 1:
             raise ValueError(f"dropout: expected a probability from 0 to 1, got {dropout}")

@@ -83,6 +83,6 @@ def needs_plain_torch() -> bool:
     return (
         torch._C._are_functorch_transforms_active()
         or forward_ad._current_level >= 0
-        or torch._C._is_tracing()  # Which the older ONNX exporter also does.
+        or torch.jit.is_tracing()  # Which the older ONNX exporter also does.
         or (torch.compiler.is_compiling() and torch.onnx.is_in_onnx_export())
     )

@@ -63,6 +63,7 @@ def test_one_pixel_is_an_lstm():
     assert_same([each[..., 0, 0] for each in (output, *final)], lstm(frames, tuple(state)))
 
 
+@pytest.mark.too_slow_to_interpret
 def test_a_sequence_in_one_call_in_two_and_step_by_step(backend, device):
     layer, cell = ConvLSTM(3, 5, device=device), ConvLSTMCell(3, 5, device=device)
     cell.load_state_dict({name[:-3]: value for name, value in layer.state_dict().items()})
@@ -94,6 +95,7 @@ def test_the_functional_call_is_one_direction_of_a_layer(batched, return_sequenc
     assert results[0].data_ptr() != results[1][0].data_ptr()
 
 
+@pytest.mark.too_slow_to_interpret
 def test_a_loss_on_the_final_cell_reaches_every_frame(backend, device):
     layer, frames = ConvLSTM(3, 5, device=device), make_frames(device=device)
     _, gradients = with_gradients(layer(frames)[1][1], frames, layer)
@@ -101,6 +103,7 @@ def test_a_loss_on_the_final_cell_reaches_every_frame(backend, device):
     assert_same(gradients, with_gradients(run_plainly(layer, frames)[1][1], frames, layer)[1])
 
 
+@pytest.mark.too_slow_to_interpret
 def test_samples_of_different_lengths_run_as_if_alone(backend, device):
     layer, frames = ConvLSTM(3, 5, bidirectional=True, device=device), make_frames(device=device)
     frames.detach()[2:, 1] = torch.nan
@@ -282,7 +285,7 @@ def test_results_may_be_changed_in_place(backend, options):
     doubled = [each.mul_(2) for each in (output, *state)]
     layer(frames + 1)
     assert_same(with_gradients(doubled, frames, layer), expected, 1e-6)
-    assert not any(each.detach_().requires_grad for each in state)
+    assert not any(each.detach_().requires_grad for each in doubled)
 
 
 @without_triton

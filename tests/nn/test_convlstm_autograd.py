@@ -12,7 +12,13 @@ from fastconvlstm import ConvLSTM, ConvLSTMCell
 from tests.agreement import assert_same, random_loss, with_gradients
 
 
-@pytest.fixture(params=[{"peephole": True}, {"stride": 2, "recompute": True, "batch_first": True}])
+@pytest.fixture(
+    params=[
+        {"peephole": True},
+        {"dilation": 2},
+        {"stride": 2, "recompute": True, "batch_first": True},
+    ]
+)
 def layer(request):
     return ConvLSTM(3, 5, **request.param)
 
@@ -74,8 +80,9 @@ def test_forward_mode_agrees_with_backward_mode(layer, frames):
     assert_same([slope, by_transform], [(gradient * direction).sum()] * 2)
 
 
-def test_batches_of_incoming_gradients(frames):
-    output = ConvLSTM(3, 5)(frames)[0]
+@pytest.mark.parametrize("options", [{}, {"stride": 2}])
+def test_batches_of_incoming_gradients(frames, options):
+    output = ConvLSTM(3, 5, **options)(frames)[0]
     incoming = torch.randn(2, *output.shape)
 
     def pull_back(gradient, **options):

@@ -2,8 +2,10 @@ import pytest
 import torch
 from torch.profiler import ProfilerActivity, profile
 
+import fastconvlstm
 from fastconvlstm import ConvLSTM
 from fastconvlstm.ops.convlstm import cpu_winograd
+from tests.agreement import assert_same, with_gradients
 
 
 def peak_bytes(run):
@@ -29,7 +31,7 @@ def test_inference_of_the_last_state_does_not_grow_with_the_steps(options, dtype
     layer = ConvLSTM(3, 5, return_sequences=False, dtype=dtype, **options)
 
     def peak(steps):
-        frames = torch.randn(steps, 2, 3, 6, 8, dtype=dtype)[..., :7]  # A crop has to be copied.
+        frames = torch.randn(steps, 2, 3, 6, 7, dtype=dtype)
         frames = frames.transpose(0, 1) if layer.batch_first else frames
         return peak_bytes(lambda: layer(frames))
 
@@ -45,3 +47,16 @@ def test_recompute_at_least_halves_the_memory_of_training(options):
         return peak_bytes(lambda: layer(frames)[0].sum().backward())
 
     assert peak(recompute=True) <= 0.5 * peak(recompute=False)
+
+
+def test_an_input_convolution_that_torch_runs_is_not_kept():
+    frames = torch.randn(32, 2, 2, 48, 48)
+
+    def train(layer):
+        return with_gradients(layer(frames)[1], layer)
+
+    dense, dilated = ConvLSTM(2, 16), ConvLSTM(2, 16, dilation=2)
+    assert peak_bytes(lambda: train(dilated)) <= 1.25 * peak_bytes(lambda: train(dense))
+    with fastconvlstm.backend("reference"):
+        expected = train(dilated)
+    assert_same(train(dilated), expected)

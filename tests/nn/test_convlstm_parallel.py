@@ -2,6 +2,7 @@
 
 import copy
 import datetime
+import os
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
@@ -66,7 +67,7 @@ class Model(nn.Module):
         self.decoder = ConvLSTMCell(4, 4)
 
     def forward(self, clips):
-        (output,), (state,) = self.middle(self.encoder(clips)[0])
+        (output,), (state,) = self.middle(self.encoder(clips)[0].mul_(2))
         return self.decoder(output[:, 0], self.decoder(output[:, 1], state))[0]
 
 
@@ -101,7 +102,8 @@ def train_on_two_ranks(rank, store):
 
     sharded.decoder.reset_parameters()
     assert sharded.decoder.bias.full_tensor().tolist() == [0] * 4 + [1] * 4 + [0] * 8
-    dist.destroy_process_group()
+    dist.barrier()
+    os._exit(0)  # Gloo's threads sometimes abort an interpreter that is shutting down.
 
 
 def test_ddp_and_fsdp_train_as_one_process_does(tmp_path, monkeypatch):

@@ -101,7 +101,7 @@ def backward(
     return plan
 
 
-def _flat(tensor: Tensor | None, leading_axes: int) -> np.ndarray | None:
+def _flat(tensor: Tensor | None, leading_axes: int) -> Any:
     """In float32, with the other axes merged: a view, for any buffer that the kernels fill."""
     if tensor is None:
         return None

@@ -3,8 +3,8 @@
 An op cannot return None, so an absent result is an empty tensor.
 """
 
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -29,6 +29,7 @@ _CALL_SCHEMA = (
     "str padding_mode, bool reverse, bool return_sequences, bool batch_major, bool recompute"
 )
 _OPERANDS_END = len(Operands._fields)
+_SAVED_END = _OPERANDS_END + len(Saved._fields)
 _OPTIONS_END = _OPERANDS_END + len(Options._fields)
 
 _library = torch.library.Library("fastconvlstm", "FRAGMENT")
@@ -47,21 +48,31 @@ _forward_op = torch.ops.fastconvlstm.conv_lstm.default
 _backward_op = torch.ops.fastconvlstm.conv_lstm_backward.default
 
 
-def conv_lstm(operands: Operands, options: Options) -> Results:
+class Origin(NamedTuple):
+    """How a convolved input was made: it is `make(*tensors)`.
+
+    It is large, and only second derivatives read it again, so it is then made anew instead of kept.
+    """
+
+    make: Callable[..., Tensor]
+    tensors: tuple[Tensor | None, ...]
+
+
+def conv_lstm(operands: Operands, options: Options, origin: Origin | None = None) -> Results:
     """Checks the call and runs it, differentiably, on the back end that the options name."""
     check_call(operands, options)  # The dispatcher's own complaints are harder to read.
     if options.backend == "reference" or may_skip_dispatcher(operands):
-        return run_directly(operands, options)
+        return run_directly(operands, options, origin)
     output, h_n, c_n, *_ = _forward_op(*operands, *options, needs_gradients(operands))
     return Results(output if options.return_sequences else None, h_n, c_n)
 
 
-def run_directly(operands: Operands, options: Options) -> Results:
+def run_directly(operands: Operands, options: Options, origin: Origin | None = None) -> Results:
     """Runs a call that has passed `check_call`, and that may skip the dispatcher."""
     if options.backend == "reference":
         return reference.conv_lstm(operands, options)
     if needs_gradients(operands):
-        return Results(*_Direct.apply(*operands, options))
+        return Results(*_Direct.apply(*operands, options, origin))
     return passes.forward(operands, options, None)
 
 
@@ -78,11 +89,17 @@ class _Direct(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> tuple[Tensor | None, ...]:
-        operands, options = Operands(*arguments[:-1]), arguments[-1]
+        operands, (options, origin) = Operands(*arguments[:-2]), arguments[-2:]
         saved = passes.allocate_saved(operands, options)
         results = passes.forward(operands, options, saved)
-        ctx.options, ctx.save = options, True
-        ctx.save_for_backward(*operands, *saved)
+        ctx.options, ctx.save, ctx.make_input = options, True, None
+        if origin is None or options.recompute:
+            ctx.save_for_backward(*operands, *saved)
+        else:
+            ctx.make_input, ctx.input_shape = origin.make, arguments[0].shape
+            ctx.save_for_backward(
+                arguments[0].new_zeros(()), *operands[1:], *saved, *origin.tensors
+            )
         ctx.set_materialize_grads(False)
         return tuple(results)
 
@@ -151,6 +168,7 @@ def _fake_backward(*arguments: Any) -> tuple[Tensor, ...]:
 
 def _set_up_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
     operands, ctx.options, (ctx.save,) = _split(inputs)
+    ctx.make_input = None
     ctx.save_for_backward(*operands, *output[3:])
     ctx.mark_non_differentiable(*output[3:])
     ctx.set_materialize_grads(False)
@@ -158,13 +176,18 @@ def _set_up_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -
 
 def _differentiate(ctx: Any, *grad_outputs: Tensor | None) -> tuple[Tensor | None, ...]:
     tensors, options = ctx.saved_tensors, ctx.options
-    operands, saved = Operands(*tensors[:_OPERANDS_END]), tensors[_OPERANDS_END:]
+    operands, saved = Operands(*tensors[:_OPERANDS_END]), tensors[_OPERANDS_END:_SAVED_END]
+    if ctx.make_input is not None:
+        operands = operands._replace(input=tensors[0].expand(ctx.input_shape))
     grad_output = grad_outputs[0] if options.return_sequences else None
     incoming = ResultGradients(grad_output, *grad_outputs[1:3])
     needed = ctx.needs_input_grad
     wanted = needed[: _OPERANDS_END - 1]
     gradients: Sequence[Tensor | None]
     if torch.is_grad_enabled() or needs_plain_torch() or _are_batched(incoming):
+        if ctx.make_input is not None:
+            with torch.enable_grad():
+                operands = operands._replace(input=ctx.make_input(*tensors[_SAVED_END:]))
         gradients = _gradients_by_reference(operands, options, incoming, wanted)
     elif ctx.save and may_skip_dispatcher((*tensors, *incoming)):
         # Hooks on saved tensors, such as those that offload them, may change their strides.

@@ -80,8 +80,8 @@ def conv_lstm(operands: Operands, options: Options) -> Results:
     sequence = None
     if options.return_sequences:
         in_order = outputs[::-1] if options.reverse else outputs
-        time_axis = int(options.batch_major)
-        sequence = torch.stack(in_order, time_axis).contiguous().transpose(0, time_axis)
+        sequence = torch.stack(in_order, int(options.batch_major)).contiguous()
+        sequence = sequence.transpose(0, 1) if options.batch_major else sequence
     # A copy, since autograd may have saved c and users may change it in place.
     c_n = cell.to(options.cell_dtype, copy=True).contiguous()
     return Results(sequence, hidden.contiguous(), c_n)

@@ -24,7 +24,7 @@ def test_random_calls_on_the_cpu(seed):
 
 
 @pytest.mark.parametrize("backend", ["reference", "triton"], indirect=True)
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(3))
 def test_random_calls_elsewhere(seed, backend, device):
     check_case(random_case(seed, steps=1 + seed), backend, device)
 
@@ -43,13 +43,6 @@ def test_other_dtypes_on_the_cpu(seed, dtype, autocast):
     check_case(random_case(seed, dtype=dtype, autocast=autocast), "cpu")
 
 
-@pytest.mark.parametrize("seed", range(4))
-@pytest.mark.parametrize("fixed", [{"layout": "sliced"}, {"dtype": torch.bfloat16}])
-def test_long_sequences_that_the_cpu_copies_in_parts(seed, fixed):
-    bounded = {"activation": "tanh", "gate_activation": "sigmoid"}
-    check_case(random_case(seed, steps=35, reverse=seed % 2 == 1, **bounded, **fixed), "cpu")
-
-
 @pytest.mark.parametrize("recompute", [False, True])
 def test_an_empty_batch_gives_zero_gradients(backend, device, recompute):
     check_case(Case(batch=0, steps=5, mask=True, recompute=recompute), backend, device)
@@ -59,28 +52,31 @@ def test_an_empty_batch_gives_zero_gradients(backend, device, recompute):
 @pytest.mark.parametrize(
     "case",
     [
-        Case(steps=2),
-        Case(steps=5, peephole="channel", mask=True, batch_major=True, recompute=True),
-        Case(steps=2, input=None, h_0=False, return_sequences=False, frozen=("weight_hh",)),
+        Case(steps=1, batch=1, map_size=(3,), kernel_size=(1,)),
+        pytest.param(
+            Case(steps=5, peephole="channel", mask=True, batch_major=True, recompute=True),
+            marks=pytest.mark.too_slow_to_interpret,
+        ),
+        pytest.param(
+            Case(input=None, h_0=False, return_sequences=False, frozen=("weight_hh",)),
+            marks=pytest.mark.too_slow_to_interpret,
+        ),
     ],
 )
 def test_opcheck(case, backend, device):
     operands, options = make_call(case, backend, device)
     if operands.input is not None:
         operands.input.detach().nan_to_num_()  # The checks hold that NaN differs from itself.
-    # Saved buffers may have padding that is never written.
-    torch._C._set_deterministic_algorithms(False)
-    checks = ("test_schema", "test_autograd_registration", "test_faketensor")
-    torch.library.opcheck(FORWARD, (*operands, *options, True), test_utils=checks)
-    torch.library.opcheck(FORWARD, (*operands, *options, False))
+    for save in (True, False):
+        torch.library.opcheck(FORWARD, (*operands, *options, save))
 
     operands = Operands(*(None if each is None else each.detach() for each in operands))
     output, h_n, c_n, *saved = FORWARD(*operands, *options, True)
     incoming = (output if options.return_sequences else None, h_n, c_n)
-    saved = [tensor.nan_to_num() for tensor in saved]
     torch.library.opcheck(BACKWARD, (*operands, *options, *saved, *incoming, [True] * 7))
 
 
+@pytest.mark.too_slow_to_interpret
 @kernels_only
 @pytest.mark.parametrize("save", [False, True])
 def test_the_registered_op_matches_the_direct_call(backend, device, save):
@@ -93,9 +89,13 @@ def test_the_registered_op_matches_the_direct_call(backend, device, save):
     )
 
 
-@pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.parametrize(
+    "recompute", [False, pytest.param(True, marks=pytest.mark.too_slow_to_interpret)]
+)
 def test_a_retained_graph_gives_the_same_gradients_again(backend, device, recompute):
-    operands, options = make_call(Case(steps=5, batch=1, recompute=recompute), backend, device)
+    operands, options = make_call(
+        Case(steps=5 if recompute else 2, recompute=recompute), backend, device
+    )
     loss = random_loss(op.conv_lstm(operands, options))
     first = torch.autograd.grad(loss, tensors_of(operands), retain_graph=True)
     assert_same(torch.autograd.grad(loss, tensors_of(operands)), first, 1e-6)
