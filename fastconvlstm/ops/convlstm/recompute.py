@@ -20,10 +20,6 @@ from fastconvlstm.ops.convlstm.problem import (
 # keeps shapes simple under torch.compile.
 SPAN = 4
 
-# Steps run at once where memory must not grow with T: few enough to bound it, and enough to spread
-# the cost of preparing the weights.
-INFERENCE_SPAN = 16
-
 _Optional = TypeVar("_Optional", Tensor, Tensor | None)
 
 
