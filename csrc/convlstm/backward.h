@@ -155,7 +155,7 @@ class Backward {
     Floats sums[kGates] = {};
     const Index output_stride =
         from_outputs_.is_identity() ? grad_gates_.row_stride() : kBlockFloats;
-    const auto differentiate_tile = [&](Index, const Tile& tile) FCL_LAMBDA {
+    engine_.tiling.for_each_tile(tiles, [&](Index, const Tile& tile) FCL_LAMBDA {
       const Index sample = engine_.sample_of(tile), previous = previous_step_[sample];
       const float* const saved = incoming_.saved + engine_.saved_offset(step, sample, plane);
       const Elements<const float> old_cells =
@@ -207,8 +207,7 @@ class Backward {
         from_outputs_({outputs, kBlockFloats}, {row, grad_gates_.point_stride()}, kGates,
                       scratch.transform);
       row += tile.count * grad_gates_.row_stride();
-    };
-    engine_.tiling.for_each_tile(tiles, differentiate_tile, /*join_pixels=*/true);
+    });
     unroll<kGates>([&](auto gate)
                        FCL_LAMBDA { store(scratch.elements + gate * kLanes, sums[gate]); });
     for (Index column = 0; column < kBlockFloats; ++column)
@@ -242,13 +241,13 @@ class Backward {
   void add_patches(Range wave, Range blocks) {
     Index owners = 1;
     while (blocks.size() > 0 && owners * blocks.size() < plan_.threads) owners *= 2;
-    const Index line_points = plan_.axis[2].points, width = layer_.map[2],
-                stride = grad_frame_.stride();
+    const Index width = layer_.map[2], stride = grad_frame_.stride();
     engine_.parallel(blocks.size() * owners, [&](Index item, Index) {
       const Index block = blocks.begin + item / owners, owner = item % owners;
       Engine::with_count(weights_.vectors_in(block), [&](auto vectors) FCL_LAMBDA {
         engine_.tiling.for_each_tile(wave, [&](Index number, const Tile& tile) FCL_LAMBDA {
           const float* patch = patch_of(block, number - wave.begin);
+          const Index line_points = plan_.axis[2].points * tile.count;
           float* planes = grad_frame_.at(engine_.sample_of(tile), block * kBlockVectors);
           engine_.tiling.for_each_patch_line(
               tile, [&](Index first_point, Index line, const Index* columns) FCL_LAMBDA {

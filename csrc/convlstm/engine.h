@@ -175,7 +175,8 @@ class Engine {
         const Index sample = sample_of(tile);
         const float* source = is_hidden ? hidden_of(sample) + plane * input.stride()
                                         : input.at(sample, plane - hidden_planes);
-        const Elements<float> points{row, matrices.point_stride()};
+        const Elements<float> points{
+            row, plan.points == 1 ? matrices.row_stride() : matrices.point_stride()};
         const Elements<float> patch =
             to_points_.is_identity() ? points : Elements<float>{scratch.elements, kBlockFloats};
         Peak& peak = is_hidden ? scratch.hidden_peak : scratch.input_peak;
@@ -186,7 +187,7 @@ class Engine {
         });
         if (!to_points_.is_identity())
           to_points_({patch.data, patch.stride}, points, count, scratch.transform);
-        row += matrices.row_stride();
+        row += tile.count * matrices.row_stride();
       });
     }
   }
@@ -204,7 +205,7 @@ class Engine {
   template <int Vectors>
   FCL_INLINE void gather(const Tile& tile, const float* planes, Index plane_stride,
                          Elements<float> patch, Peak& peak, Lookahead next_row) const {
-    const Index line_points = plan.axis[2].points, width = layer.map[2];
+    const Index line_points = plan.axis[2].points * tile.count, width = layer.map[2];
     Peak seen = peak;
     tiling.for_each_patch_line(tile, [&](Index first_point, Index line,
                                          const Index* columns) FCL_LAMBDA {

@@ -133,7 +133,7 @@ class Forward {
                               layer_.hidden_channels - plane * kLanes, layer_.bias.stride[0]);
     }
     const Index gate_stride = planes_ * cell_.stride();
-    const auto update_tile = [&](Index number, const Tile& tile) FCL_LAMBDA {
+    engine_.tiling.for_each_tile(tiles, [&](Index number, const Tile& tile) FCL_LAMBDA {
       float* outputs = scratch.sums + (number - tiles.begin) * kBlockFloats;
       Lookahead next_sums{address_of(outputs, kBlockFloats),
                           engine_.sums_stride * Index{sizeof(float)}};
@@ -178,8 +178,7 @@ class Forward {
         float* hidden = hiddens + pixel * kLanes;
         store(hidden, gates.hidden(load(hidden), load(cells + pixel * kLanes)));
       });
-    };
-    engine_.tiling.for_each_tile(tiles, update_tile, /*join_pixels=*/true);
+    });
   }
 
   const Layer& layer_;

@@ -161,11 +161,12 @@ void share_among_threads(const Layer& layer, const PlanRequest& request, const P
   const Index items =
       products.hidden_planes * ceil_div(products.planes * request.lanes, kGradientChunk);
   plan.history_splits = ceil_div(plan.threads, items);
-  // Transforming the gradient back costs as much as a few rows do, and once it has outgrown the
-  // cache, as much as a few dozen.
+  // Transforming the gradient back costs as much as a few rows do, and as much as a few
+  // dozen once it has outgrown the cache or has a value for each point.
   const double gradient_bytes =
       double(products.depth) * products.planes * request.lanes * layer.taps * sizeof(float);
-  Index wanted = (gradient_bytes > kSharedCacheBytes / 4 ? 256 : 96) * plan.history_splits;
+  Index wanted = (gradient_bytes > kSharedCacheBytes / 4 || plan.points == layer.taps ? 256 : 96) *
+                 plan.history_splits;
   if (forced.history_rows) wanted = forced.history_rows;
   plan.history_rows =
       std::min(ceil_div(wanted, plan.wave_rows) * plan.wave_rows, layer.steps * rows);

@@ -47,17 +47,16 @@ class Tiling {
   }
 
   // Calls body(number, tile) for each tile of a range. With a single point, tiles are untransformed
-  // pixels, and `join_pixels` visits a line of them at once.
+  // pixels, and it visits a line of them at once.
   template <class Body>
-  FCL_INLINE void for_each_tile(Range tiles, const Body& body, bool join_pixels = false) const {
+  FCL_INLINE void for_each_tile(Range tiles, const Body& body) const {
     Tile tile{tiles.begin, {}, 1};
     for (int axis = kAxes - 1; axis >= 0; --axis) {
       tile.origin[axis] = tile.slot % axis_[axis].tiles * axis_[axis].outputs;
       tile.slot /= axis_[axis].tiles;
     }
     for (Index number = tiles.begin; number < tiles.end; number += tile.count) {
-      if (join_pixels && is_pointwise_)
-        tile.count = min(tiles.end - number, map_[2] - tile.origin[2]);
+      if (is_pointwise_) tile.count = min(tiles.end - number, map_[2] - tile.origin[2]);
       body(number, tile);
       tile.origin[2] += tile.count - 1;
       int axis = kAxes - 1;
