@@ -32,42 +32,33 @@ class Backward {
                         kGates * planes_, layer.pixels),
         grad_peepholes_(workspace, gradients.peephole.data ? layer.batch : 0, kPeepholes * planes_,
                         layer.pixels),
-        bias_sums_(allocate<double>(workspace, engine_.max_tile_shares() * planes_ * kBlockFloats)),
+        bias_sums_(allocate<double>(workspace, engine_.max_shares() * planes_ * kBlockFloats)),
         previous_step_(allocate<Index>(workspace, layer.batch)),
-        frames_(workspace, plan.points, plan.history_rows,
-                weight_gradient_.planes().size() ? engine_.frame_channels : 0, kGradientChunk),
-        grad_gates_(workspace, plan.points, plan.history_rows, planes_ * kBlockFloats, plan.chunk),
         weights_(engine_, workspace, true, grad_frame_.count()),
-        patches_(allocate<float>(workspace,
-                                 weights_.blocks() * plan.wave_rows * plan.points * kBlockFloats)),
+        patches_(allocate<float>(workspace, weights_.blocks() * plan.teams * plan.wave_rows *
+                                                plan.points * kBlockFloats)),
         from_outputs_(Transform::of<&Winograd::output, Direction::kToPoints>(layer, plan)),
         to_patch_(Transform::of<&Winograd::data, Direction::kFromPoints>(layer, plan)) {}
 
   void run() {
     read_final_gradients();
-    Index history = 0;
     for (Index turn = layer_.steps - 1; turn >= 0; --turn) {
-      const Index step = engine_.step_at(turn), tiles = engine_.begin_step(step);
+      const Index step = engine_.step_at(turn), waves = engine_.begin_step(step);
       const bool skip_hidden = turn == 0 && !gradients_.h_0.data;
       const Range blocks{!skip_hidden            ? 0
                          : gradients_.input.data ? planes_ / kBlockVectors
                                                  : weights_.blocks(),
                          weights_.blocks()};
       read_step(turn);
-      for (Index first = 0; first < tiles; first += plan_.wave_rows) {
-        const Range wave{first, min(first + plan_.wave_rows, tiles)};
-        if (history + wave.size() > plan_.history_rows) {
-          weight_gradient_.add(frames_, grad_gates_, history);
-          history = 0;
-        }
-        transform_wave(step, wave, history);
-        multiply(wave, history, blocks);
+      for (Index wave = 0; wave < waves; ++wave) {
+        weight_gradient_.make_room(wave);
+        transform_wave(step, wave);
+        multiply(wave, blocks);
         add_patches(wave, blocks);
-        history += wave.size();
+        weight_gradient_.record(wave);
       }
       write_input_gradient(step);
     }
-    weight_gradient_.add(frames_, grad_gates_, history);
     weight_gradient_.finish();
     write_initial_gradients();
     write_bias_gradient();
@@ -76,9 +67,8 @@ class Backward {
  private:
   static constexpr Index kNoStep = -1;
   void read_final_gradients() {
-    __builtin_memset(bias_sums_, 0,
-                     engine_.max_tile_shares() * planes_ * kBlockFloats * sizeof(double));
-    engine_.for_each_run([&](Index sample, Range pixels) {
+    __builtin_memset(bias_sums_, 0, engine_.max_shares() * planes_ * kBlockFloats * sizeof(double));
+    engine_.for_each_stretch([&](Index sample, Range pixels) {
       first_cell_.read(sample, pixels, frame_of(layer_.c_0, sample));
       grad_frame_.read(sample, pixels, frame_of(incoming_.h_n, sample));
       grad_cell_.read(sample, pixels, frame_of(incoming_.c_n, sample));
@@ -95,7 +85,7 @@ class Backward {
       while (earlier >= 0 && !engine_.has_frame(engine_.step_at(earlier), sample)) --earlier;
       previous_step_[sample] = earlier < 0 ? kNoStep : engine_.step_at(earlier);
     }
-    engine_.for_each_run([&](Index sample, Range pixels) {
+    engine_.for_each_stretch([&](Index sample, Range pixels) {
       if (!engine_.has_frame(step, sample)) return;
       grad_hidden_.read(sample, pixels, frame_of(incoming_.output, step, sample));
       for (Index plane = 0; plane < planes_; ++plane) {
@@ -129,21 +119,21 @@ class Backward {
     });
   }
 
-  void transform_wave(Index step, Range wave, Index history) {
+  void transform_wave(Index step, Index wave) {
     const auto hidden_of = [&](Index sample) { return old_hidden_.at(sample, 0); };
     engine_.for_each_share(
-        wave, [&](Index share, Range tiles, Index part, Index parts, Index worker) {
-          const Index first_row = history + tiles.begin - wave.begin;
+        wave, [&](Index share, const Run& run, Index part, Index parts, Index worker) {
+          const Index first_row = weight_gradient_.row_of(run);
           const Range planes = nth_part({0, planes_}, part, parts);
           with_gates(layer_.gates, layer_.peephole.data != nullptr, [&](const auto& gates) {
             for (Index plane = planes.begin; plane < planes.end; ++plane) {
-              differentiate_gates(gates, step, tiles, plane, first_row,
+              differentiate_gates(gates, step, run.tiles, plane, first_row,
                                   bias_sums_ + (share * planes_ + plane) * kBlockFloats,
                                   engine_.scratch(worker));
             }
           });
-          engine_.transform_frame(tiles, nth_part(weight_gradient_.planes(), part, parts),
-                                  hidden_of, input_, frames_, first_row, worker);
+          engine_.transform_frame(run.tiles, nth_part(weight_gradient_.planes(), part, parts),
+                                  hidden_of, input_, weight_gradient_.frames(), first_row, worker);
         });
   }
 
@@ -151,10 +141,11 @@ class Backward {
   void differentiate_gates(const SomeGates gates, Index step, Range tiles, Index plane,
                            Index first_row, double* bias_sums, const Scratch& scratch) const {
     const Index gate_stride = planes_ * grad_cell_.stride();
-    float* row = grad_gates_.at(first_row, plane * kBlockFloats);
+    const PointMatrices& grad_gates = weight_gradient_.grad_gates();
+    float* row = grad_gates.at(first_row, plane * kBlockFloats);
     Floats sums[kGates] = {};
     const Index output_stride =
-        from_outputs_.is_identity() ? grad_gates_.row_stride() : kBlockFloats;
+        from_outputs_.is_identity() ? grad_gates.row_stride() : kBlockFloats;
     engine_.tiling.for_each_tile(tiles, [&](Index, const Tile& tile) FCL_LAMBDA {
       const Index sample = engine_.sample_of(tile), previous = previous_step_[sample];
       const float* const saved = incoming_.saved + engine_.saved_offset(step, sample, plane);
@@ -170,8 +161,8 @@ class Backward {
       float* const grad_convolved =
           gradients_.convolved_input.data ? grad_convolved_.at(sample, plane) : nullptr;
       float* const outputs = from_outputs_.is_identity() ? row : scratch.elements;
-      Lookahead next_row{address_of(row, grad_gates_.row_stride()),
-                         grad_gates_.point_stride() * Index{sizeof(float)}};
+      Lookahead next_row{address_of(row, grad_gates.row_stride()),
+                         grad_gates.point_stride() * Index{sizeof(float)}};
       if (engine_.tiling.overhangs(tile))
         __builtin_memset(outputs, 0, engine_.tiling.outputs() * kBlockFloats * sizeof(float));
       engine_.tiling.for_each_output(tile, [&](Index output, Index pixel) FCL_LAMBDA {
@@ -204,9 +195,9 @@ class Backward {
         }
       });
       if (!from_outputs_.is_identity())
-        from_outputs_({outputs, kBlockFloats}, {row, grad_gates_.point_stride()}, kGates,
+        from_outputs_({outputs, kBlockFloats}, {row, grad_gates.point_stride()}, kGates,
                       scratch.transform);
-      row += tile.count * grad_gates_.row_stride();
+      row += tile.count * grad_gates.row_stride();
     });
     unroll<kGates>([&](auto gate)
                        FCL_LAMBDA { store(scratch.elements + gate * kLanes, sums[gate]); });
@@ -214,55 +205,74 @@ class Backward {
       bias_sums[column] += scratch.elements[column];
   }
 
-  float* patch_of(Index block, Index row) const {
-    return patches_ + (block * plan_.wave_rows + row) * plan_.points * kBlockFloats;
+  float* patch_of(Index team, Index block, Index row) const {
+    const Index patch = (team * weights_.blocks() + block) * plan_.wave_rows + row;
+    return patches_ + patch * plan_.points * kBlockFloats;
   }
 
-  void multiply(Range wave, Index history, Range blocks) {
-    if (blocks.size() == 0) return;
-    weights_.prepare();
-    engine_.parallel(
-        ceil_div(wave.size(), plan_.block_rows) * blocks.size(), [&](Index item, Index worker) {
-          const Index block = blocks.begin + item % blocks.size();
-          const Index first_row = item / blocks.size() * plan_.block_rows;
-          const Index rows = min(plan_.block_rows, wave.size() - first_row);
-          const Scratch& scratch = engine_.scratch(worker);
-          weights_.multiply(grad_gates_, {history + first_row, history + first_row + rows}, block,
-                            0, worker);
-          for (Index row = 0; row < rows; ++row) {
-            to_patch_({scratch.sums + row * kBlockFloats, engine_.sums_stride},
-                      {patch_of(block, first_row + row), kBlockFloats}, weights_.vectors_in(block),
-                      scratch.transform);
-          }
-        });
+  void multiply(Index wave, Range blocks) {
+    if (blocks.size() > 0) weights_.prepare();
+    engine_.for_each_product(wave, blocks, [&](const Run& run, Index block, Index worker) {
+      const Scratch& scratch = engine_.scratch(worker);
+      weights_.multiply(weight_gradient_.grad_gates(), weight_gradient_.row_of(run),
+                        run.tiles.size(), block, 0, worker);
+      for (Index row = 0; row < run.tiles.size(); ++row) {
+        to_patch_({scratch.sums + row * kBlockFloats, engine_.sums_stride},
+                  {patch_of(run.team, block, run.first_row + row), kBlockFloats},
+                  weights_.vectors_in(block), scratch.transform);
+      }
+    });
   }
 
-  // Patches overlap, so each line of the map belongs to one owner, which adds them in order.
-  void add_patches(Range wave, Range blocks) {
-    Index owners = 1;
-    while (blocks.size() > 0 && owners * blocks.size() < plan_.threads) owners *= 2;
-    const Index width = layer_.map[2], stride = grad_frame_.stride();
-    engine_.parallel(blocks.size() * owners, [&](Index item, Index) {
-      const Index block = blocks.begin + item / owners, owner = item % owners;
+  // Patches overlap, so each line of the batch has one owner, which adds to it in order of tiles.
+  void add_patches(Index wave, Range blocks) {
+    Index turns = 1;  // Within a team's lines, this many owners take turns.
+    while (blocks.size() > 0 && plan_.teams * blocks.size() * turns < plan_.threads) turns *= 2;
+    const Range all_lines{0, engine_.active_samples() * layer_.map[0] * layer_.map[1]};
+    engine_.parallel(plan_.teams * blocks.size() * turns, [&](Index item, Index) {
+      const Index block = blocks.begin + item / turns % blocks.size();
+      const Owner owner{nth_part(all_lines, item / turns / blocks.size(), plan_.teams),
+                        item % turns, turns};
       Engine::with_count(weights_.vectors_in(block), [&](auto vectors) FCL_LAMBDA {
-        engine_.tiling.for_each_tile(wave, [&](Index number, const Tile& tile) FCL_LAMBDA {
-          const float* patch = patch_of(block, number - wave.begin);
-          const Index line_points = plan_.axis[2].points * tile.count;
-          float* planes = grad_frame_.at(engine_.sample_of(tile), block * kBlockVectors);
-          engine_.tiling.for_each_patch_line(
-              tile, [&](Index first_point, Index line, const Index* columns) FCL_LAMBDA {
-                if (line == kOutside || ((line + tile.slot) & (owners - 1)) != owner) return;
-                for (Index point = 0; point < line_points; ++point) {
-                  if (columns[point] == kOutside) continue;
-                  const float* from = patch + (first_point + point) * kBlockFloats;
-                  float* to = planes + (line * width + columns[point]) * kLanes;
-                  unroll<decltype(vectors){}>([&](auto vector) FCL_LAMBDA {
-                    store(to + vector * stride,
-                          load(to + vector * stride) + load(from + vector * kLanes));
-                  });
-                }
-              });
-        });
+        for (Index team = 0; team < plan_.teams; ++team) {
+          add_owned_lines<decltype(vectors){}>(engine_.tiles_of(team, wave),
+                                               patch_of(team, block, 0), block, owner);
+        }
+      });
+    });
+  }
+
+  struct Owner {
+    Range lines;
+    Index turn, turns;
+
+    bool owns(Index line) const {
+      return line >= lines.begin && line < lines.end && (line & (turns - 1)) == turn;
+    }
+  };
+
+  template <int Vectors>
+  void add_owned_lines(Range tiles, const float* patches, Index block, const Owner owner) const {
+    const Index lines = layer_.map[0] * layer_.map[1], width = layer_.map[2],
+                stride = grad_frame_.stride();
+    // Only tiles of the samples that have an owned line can reach one.
+    const Range near{max(tiles.begin, owner.lines.begin / lines * plan_.tiles),
+                     min(tiles.end, ceil_div(owner.lines.end, lines) * plan_.tiles)};
+    engine_.tiling.for_each_tile(near, [&](Index number, const Tile& tile) FCL_LAMBDA {
+      const float* patch = patches + (number - tiles.begin) * plan_.points * kBlockFloats;
+      const Index line_points = plan_.axis[2].points * tile.count;
+      float* planes = grad_frame_.at(engine_.sample_of(tile), block * kBlockVectors);
+      engine_.tiling.for_each_patch_line(tile, [&](Index first_point, Index line,
+                                                   const Index* columns) FCL_LAMBDA {
+        if (line == kOutside || !owner.owns(tile.slot * lines + line)) return;
+        for (Index point = 0; point < line_points; ++point) {
+          if (columns[point] == kOutside) continue;
+          const float* from = patch + (first_point + point) * kBlockFloats;
+          float* to = planes + (line * width + columns[point]) * kLanes;
+          unroll<Vectors>([&](auto vector) FCL_LAMBDA {
+            store(to + vector * stride, load(to + vector * stride) + load(from + vector * kLanes));
+          });
+        }
       });
     });
   }
@@ -270,7 +280,7 @@ class Backward {
   void write_input_gradient(Index step) {
     const auto& gradient = gradients_.input.data ? gradients_.input : gradients_.convolved_input;
     if (!gradient.data) return;
-    engine_.for_each_run([&](Index sample, Range pixels) {
+    engine_.for_each_stretch([&](Index sample, Range pixels) {
       const auto frame = frame_of(gradient, step, sample);
       if (!engine_.has_frame(step, sample)) return clear_frame(frame, pixels);
       if (gradients_.input.data) return grad_frame_.write(sample, pixels, frame, planes_);
@@ -282,7 +292,7 @@ class Backward {
   }
 
   void write_initial_gradients() {
-    engine_.for_each_run([&](Index sample, Range pixels) {
+    engine_.for_each_stretch([&](Index sample, Range pixels) {
       grad_frame_.write(sample, pixels, frame_of(gradients_.h_0, sample));
       grad_cell_.write(sample, pixels, frame_of(gradients_.c_0, sample));
       for (int gate = 0; gradients_.peephole.data && gate < kPeepholes; ++gate) {
@@ -298,7 +308,7 @@ class Backward {
       for (Index channel = 0; channel < layer_.hidden_channels; ++channel) {
         const Index column = channel / kLanes * kBlockFloats + gate * kLanes + channel % kLanes;
         double total = 0;
-        for (Index share = 0; share < engine_.max_tile_shares(); ++share) {
+        for (Index share = 0; share < engine_.max_shares(); ++share) {
           total += bias_sums_[share * planes_ * kBlockFloats + column];
         }
         const Index index = layer_.gates.position[gate] * layer_.hidden_channels + channel;
@@ -318,9 +328,8 @@ class Backward {
   const Planes grad_hidden_, grad_cell_, grad_frame_, grad_convolved_, grad_peepholes_;
   double* const bias_sums_;     // (shares, planes, gates, lanes)
   Index* const previous_step_;  // For each sample, the step that made the state this one read.
-  const PointMatrices frames_, grad_gates_;
   Weights weights_;
-  float* const patches_;  // (blocks, tiles of a wave, points, one block)
+  float* const patches_;  // (teams, blocks, tiles of a wave, points, one block)
   const Transform from_outputs_, to_patch_;
 };
 

@@ -135,7 +135,7 @@ View<float, Rank> on_huge_pages(const View<float, Rank>& array) {
 py::tuple describe(const Plan& plan) {
   return py::make_tuple(
       py::make_tuple(plan.axis[0].outputs, plan.axis[1].outputs, plan.axis[2].outputs),
-      plan.keep_weights, plan.block_rows, plan.chunk, plan.history_rows, plan.threads);
+      plan.keep_weights, plan.block_rows, plan.chunk, plan.history_rows, plan.threads, plan.teams);
 }
 
 py::tuple forward(const Description& description, const py::tuple& operands,

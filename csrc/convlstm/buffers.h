@@ -20,6 +20,7 @@ struct Range {
   Index size() const { return end - begin; }
 };
 
+// No part is larger than the last.
 inline Range nth_part(Range whole, Index part, Index parts) {
   return {whole.begin + whole.size() * part / parts,
           whole.begin + whole.size() * (part + 1) / parts};

@@ -45,11 +45,18 @@ struct Peak {
 };
 
 // One worker's scratch memory.
-struct Scratch {
+struct alignas(64) Scratch {
   float* elements;   // A patch, a tile's outputs, or the taps of one plane of channels.
   float* transform;  // For Transform.
   float* sums;       // (points, rows, one block), with points sums_stride apart.
   Peak hidden_peak, input_peak;
+};
+
+// Consecutive tiles of one team, and the row of the first among those of the team's wave.
+struct Run {
+  Index team;
+  Range tiles;
+  Index first_row;
 };
 
 class Engine {
@@ -102,13 +109,21 @@ class Engine {
     return mask.data == nullptr || mask.data[step * mask.stride[0] + sample * mask.stride[1]];
   }
 
-  // Lists the samples that have a frame, and returns the number of their tiles.
+  // Lists the samples that have a frame, and returns the number of waves that their tiles take.
   Index begin_step(Index step) {
-    Index count = 0;
+    active_samples_ = 0;
     for (Index sample = 0; sample < layer.batch; ++sample) {
-      if (has_frame(step, sample)) samples_[count++] = sample;
+      if (has_frame(step, sample)) samples_[active_samples_++] = sample;
     }
-    return count * plan.tiles;
+    return ceil_div(ceil_div(active_samples_ * plan.tiles, plan.teams), plan.wave_rows);
+  }
+
+  Index active_samples() const { return active_samples_; }
+
+  Range tiles_of(Index team, Index wave) const {
+    const Range all = nth_part({0, active_samples_ * plan.tiles}, team, plan.teams);
+    const Index first = min(all.begin + wave * plan.wave_rows, all.end);
+    return {first, min(first + plan.wave_rows, all.end)};
   }
 
   Index sample_of(const Tile& tile) const { return samples_[tile.slot]; }
@@ -132,30 +147,52 @@ class Engine {
     });
   }
 
-  // Calls body(sample, pixels) on runs of pixels that cover the batch.
+  // Calls body(sample, pixels) on stretches of pixels that cover the batch.
   template <class Body>
-  void for_each_run(const Body& body) const {
-    constexpr Index kRunPixels = 1024;  // A page of each channel.
-    const Index runs = ceil_div(layer.pixels, kRunPixels), all_runs = layer.batch * runs;
-    const Index parts = min(all_runs, 4 * plan.threads);
+  void for_each_stretch(const Body& body) const {
+    constexpr Index kMostPixels = 1024, kLeastPixels = 16;  // A page, and a line, of each channel.
+    const Index even_share = ceil_div(layer.batch * layer.pixels, plan.threads);
+    const Index length = min(round_up(even_share, kLeastPixels), kMostPixels);
+    const Index per_sample = ceil_div(layer.pixels, length), stretches = layer.batch * per_sample;
+    const Index parts = min(stretches, 4 * plan.threads);
     parallel(parts, [&](Index part, Index) {
-      const Range share = nth_part({0, all_runs}, part, parts);
-      for (Index run = share.begin; run < share.end; ++run) {
-        const Index first = run % runs * kRunPixels;
-        body(run / runs, Range{first, min(first + kRunPixels, layer.pixels)});
+      const Range share = nth_part({0, stretches}, part, parts);
+      for (Index stretch = share.begin; stretch < share.end; ++stretch) {
+        const Index first = stretch % per_sample * length;
+        body(stretch / per_sample, Range{first, min(first + length, layer.pixels)});
       }
     });
   }
 
-  Index max_tile_shares() const { return plan.threads == 1 ? 1 : 2 * plan.threads; }
+  Index max_shares() const { return plan.threads; }
 
-  // Calls body(share, tiles, part, parts, worker) on shares of a wave's tiles. If there are too
+  // Calls body(share, run, part, parts, worker) on shares of a wave's tiles. If there are too
   // few tiles for the threads, each share is visited for several parts of the channels.
   template <class Body>
-  void for_each_share(Range wave, const Body& body) const {
-    const Index shares = min(wave.size(), max_tile_shares()), parts = max_tile_shares() / shares;
-    parallel(shares * parts, [&](Index item, Index worker) {
-      body(item / parts, nth_part(wave, item / parts, shares), item % parts, parts, worker);
+  void for_each_share(Index wave, const Body& body) const {
+    const Index team_threads = plan.threads / plan.teams;
+    const Index team_shares = min(plan.wave_rows, team_threads), parts = team_threads / team_shares;
+    parallel(plan.teams * team_shares * parts, [&](Index item, Index worker) {
+      const Index share = item / parts, team = share / team_shares;
+      const Range all = tiles_of(team, wave),
+                  tiles = nth_part(all, share % team_shares, team_shares);
+      if (tiles.size() > 0)
+        body(share, Run{team, tiles, tiles.begin - all.begin}, item % parts, parts, worker);
+    });
+  }
+
+  // Calls body(run, block, worker) for each product of a wave: its rows and its block of columns.
+  template <class Body>
+  void for_each_product(Index wave, Range blocks, const Body& body) const {
+    const Index team_runs = ceil_div(tiles_of(plan.teams - 1, wave).size(), plan.block_rows);
+    parallel(plan.teams * team_runs * blocks.size(), [&](Index item, Index worker) {
+      const Index run = item / blocks.size(), team = run / team_runs;
+      const Index first_row = run % team_runs * plan.block_rows;
+      const Range all = tiles_of(team, wave);
+      const Range tiles{all.begin + first_row,
+                        min(all.begin + first_row + plan.block_rows, all.end)};
+      if (tiles.size() > 0)
+        body(Run{team, tiles, first_row}, blocks.begin + item % blocks.size(), worker);
     });
   }
 
@@ -230,6 +267,7 @@ class Engine {
   const Transform to_points_;
   Scratch* const scratch_;
   Index* const samples_;
+  Index active_samples_ = 0;
 };
 
 }  // namespace fcl::FCL_TARGET

@@ -26,23 +26,23 @@ class Forward {
         hidden_(workspace, 2 * layer.batch, planes_, layer.pixels),
         cell_(workspace, layer.batch, planes_, layer.pixels),
         current_(allocate<Index>(workspace, layer.batch)),
-        frame_(workspace, plan.points, plan.wave_rows, engine_.frame_channels, plan.chunk),
+        frame_(workspace, plan.points, plan.teams * plan.wave_rows, engine_.frame_channels,
+               plan.chunk),
         weights_(engine_, workspace, false, kGates * planes_),
         to_outputs_(Transform::of<&Winograd::output, Direction::kFromPoints>(layer, plan)) {}
 
   // Returns the exposure. If that exceeds the plan's limit, it has stopped early.
   double run(WeightNorms norms) {
     for (Index sample = 0; sample < layer_.batch; ++sample) current_[sample] = 2 * sample;
-    engine_.for_each_run([&](Index sample, Range pixels) {
+    engine_.for_each_stretch([&](Index sample, Range pixels) {
       hidden_.read(current_[sample], pixels, frame_of(layer_.h_0, sample));
       cell_.read(sample, pixels, frame_of(layer_.c_0, sample));
     });
     for (Index turn = 0; turn < layer_.steps; ++turn) {
-      const Index step = engine_.step_at(turn), tiles = engine_.begin_step(step);
+      const Index step = engine_.step_at(turn), waves = engine_.begin_step(step);
       const bool skip_hidden = turn == 0 && !layer_.h_0.data && layer_.in_channels > 0;
       read_input(step);
-      for (Index first = 0; first < tiles; first += plan_.wave_rows) {
-        const Range wave{first, min(first + plan_.wave_rows, tiles)};
+      for (Index wave = 0; wave < waves; ++wave) {
         transform_frame(wave, skip_hidden ? planes_ : 0);
         if (exposure(norms) > plan_.exposure_limit) return exposure(norms);
         multiply_and_update(step, wave, skip_hidden ? planes_ : 0);
@@ -52,7 +52,7 @@ class Forward {
       }
       write_output(step);
     }
-    engine_.for_each_run([&](Index sample, Range pixels) {
+    engine_.for_each_stretch([&](Index sample, Range pixels) {
       hidden_.write(current_[sample], pixels, frame_of(results_.h_n, sample));
       cell_.write(sample, pixels, frame_of(results_.c_n, sample));
     });
@@ -79,7 +79,7 @@ class Forward {
 
   void read_input(Index step) {
     if (!layer_.input.data && !layer_.convolved_input.data) return;
-    engine_.for_each_run([&](Index sample, Range pixels) {
+    engine_.for_each_stretch([&](Index sample, Range pixels) {
       if (!engine_.has_frame(step, sample)) return;
       if (layer_.input.data)
         return input_.read(sample, pixels, frame_of(layer_.input, step, sample));
@@ -93,34 +93,32 @@ class Forward {
 
   void write_output(Index step) {
     if (!results_.output.data) return;
-    engine_.for_each_run([&](Index sample, Range pixels) {
+    engine_.for_each_stretch([&](Index sample, Range pixels) {
       const auto frame = frame_of(results_.output, step, sample);
       if (!engine_.has_frame(step, sample)) return clear_frame(frame, pixels);
       hidden_.write(current_[sample], pixels, frame);
     });
   }
 
-  void transform_frame(Range wave, Index first_plane) {
+  Index row_of(const Run& run) const { return run.team * plan_.wave_rows + run.first_row; }
+
+  void transform_frame(Index wave, Index first_plane) {
     const Range planes{first_plane, planes_ + engine_.input_planes};
     const auto hidden_of = [&](Index sample) { return hidden_.at(current_[sample], 0); };
-    engine_.for_each_share(wave, [&](Index, Range tiles, Index part, Index parts, Index worker) {
-      engine_.transform_frame(tiles, nth_part(planes, part, parts), hidden_of, input_, frame_,
-                              tiles.begin - wave.begin, worker);
+    engine_.for_each_share(wave, [&](Index, const Run& run, Index part, Index parts, Index worker) {
+      engine_.transform_frame(run.tiles, nth_part(planes, part, parts), hidden_of, input_, frame_,
+                              row_of(run), worker);
     });
   }
 
-  void multiply_and_update(Index step, Range wave, Index first_plane) {
+  void multiply_and_update(Index step, Index wave, Index first_plane) {
     weights_.prepare();
-    engine_.parallel(
-        ceil_div(wave.size(), plan_.block_rows) * planes_, [&](Index item, Index worker) {
-          const Index plane = item % planes_, first_row = item / planes_ * plan_.block_rows;
-          const Range rows{first_row, min(first_row + plan_.block_rows, wave.size())};
-          weights_.multiply(frame_, rows, plane, first_plane * kLanes, worker);
-          with_gates(layer_.gates, layer_.peephole.data != nullptr, [&](const auto& gates) {
-            update_state(gates, step, {wave.begin + rows.begin, wave.begin + rows.end}, plane,
-                         engine_.scratch(worker));
-          });
-        });
+    engine_.for_each_product(wave, {0, planes_}, [&](const Run& run, Index plane, Index worker) {
+      weights_.multiply(frame_, row_of(run), run.tiles.size(), plane, first_plane * kLanes, worker);
+      with_gates(layer_.gates, layer_.peephole.data != nullptr, [&](const auto& gates) {
+        update_state(gates, step, run.tiles, plane, engine_.scratch(worker));
+      });
+    });
   }
 
   template <class SomeGates>

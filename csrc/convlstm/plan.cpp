@@ -28,7 +28,7 @@ constexpr double kReadWeight = 4.5;
 constexpr double kStreamFromMemory = 6.7;
 constexpr double kVisitTile = 80;
 constexpr double kUpdateState = 85;
-constexpr double kWorthAThread = 20000;  // Several times the cost of starting a parallel loop.
+constexpr double kWorthAThread = 40000;  // Several times the cost of starting a parallel loop.
 
 constexpr double kSharedCacheBytes = 24 << 20;
 constexpr Index kSumsBytes = 400 << 10;          // A block's sums should stay in a 512 KB L2 cache.
@@ -36,6 +36,7 @@ constexpr Index kFreshWeightsBytes = 256 << 10;  // And so should weights betwee
 constexpr Index kMaxBlockRows = 96;
 constexpr Index kMaxChunk = 256;
 constexpr double kMaxKeptBytes = 512 << 20;
+constexpr double kMaxTeamGradientBytes = 4 << 20;
 
 PlanOverride forced{};
 
@@ -137,37 +138,42 @@ double size_blocks(const Layer& layer, const PlanRequest& request, const Product
 
 void share_among_threads(const Layer& layer, const PlanRequest& request, const Products& products,
                          double step_cycles, Plan& plan) {
-  const Index rows = layer.batch * plan.tiles;
-  plan.threads = Index(std::clamp<double>(step_cycles / kWorthAThread / 2, 1, request.threads));
+  const Index all_rows = layer.batch * plan.tiles;
+  plan.threads = Index(std::clamp<double>(step_cycles / kWorthAThread, 1, request.threads));
   if (forced.block_rows) plan.threads = request.threads;
-  // With few rows, smaller blocks are the only way to give every thread a product.
-  const Index blocks_wanted = ceil_div(plan.threads, products.blocks);
-  const Index shared_rows = ceil_div(rows, blocks_wanted * kRegisterRows) * kRegisterRows;
-  plan.block_rows = std::min(plan.block_rows, shared_rows);
+
+  // With few rows, smaller blocks are the only way to give every thread a product. While the
+  // weights stay in each core's cache, they also cost little.
+  const double weight_bytes = double(kGates * layer.hidden_channels) *
+                              (layer.hidden_channels + layer.in_channels) * layer.taps *
+                              sizeof(float);
+  const bool in_cache =
+      plan.keep_weights && weight_bytes * plan.points / layer.taps <= 2 * kSumsBytes;
+  const Index blocks_wanted = in_cache ? plan.threads : ceil_div(plan.threads, products.blocks);
+  plan.block_rows =
+      std::min(plan.block_rows, ceil_div(all_rows, blocks_wanted * kRegisterRows) * kRegisterRows);
+
+  plan.teams = weight_bytes > kMaxTeamGradientBytes ? 1 : plan.threads;
+  while (plan.teams > ceil_div(all_rows, plan.block_rows) || plan.threads % plan.teams != 0)
+    --plan.teams;
+  const Index rows = ceil_div(all_rows, plan.teams), team_threads = plan.threads / plan.teams;
+  if (!forced.block_rows) plan.block_rows = even_part(rows, plan.block_rows, kRegisterRows);
 
   // A wave gives each thread the same number of products, or so many that the rest is small.
-  const double block_cycles = step_cycles * plan.block_rows / rows;
-  Index wave_blocks = Index(std::ceil(4 * kWorthAThread * plan.threads / block_cycles));
-  while (wave_blocks * products.blocks % plan.threads != 0 &&
-         wave_blocks * products.blocks < 8 * plan.threads) {
+  const double block_cycles = step_cycles * plan.block_rows / all_rows;
+  Index wave_blocks = Index(std::ceil(2 * kWorthAThread * team_threads / block_cycles));
+  while (wave_blocks * products.blocks % team_threads != 0 &&
+         wave_blocks * products.blocks < 8 * team_threads) {
     ++wave_blocks;
   }
   if (forced.block_rows) wave_blocks = 2;
   plan.wave_rows = std::min(rows, wave_blocks * plan.block_rows);
 
-  plan.history_rows = plan.wave_rows;
-  plan.history_splits = 1;
-  if (!request.weight_gradient) return;
-  const Index items =
-      products.hidden_planes * ceil_div(products.planes * request.lanes, kGradientChunk);
-  plan.history_splits = ceil_div(plan.threads, items);
-  // Transforming the gradient back costs as much as a few rows do, and as much as a few
+  // Transforming the weight gradient back costs as much as a few rows do, and as much as a few
   // dozen once it has outgrown the cache or has a value for each point.
-  const double gradient_bytes =
-      double(products.depth) * products.planes * request.lanes * layer.taps * sizeof(float);
-  Index wanted = (gradient_bytes > kSharedCacheBytes / 4 || plan.points == layer.taps ? 256 : 96) *
-                 plan.history_splits;
+  Index wanted = weight_bytes > kMaxTeamGradientBytes || plan.points == layer.taps ? 256 : 96;
   if (forced.history_rows) wanted = forced.history_rows;
+  if (!request.weight_gradient) wanted = 1;
   plan.history_rows =
       std::min(ceil_div(wanted, plan.wave_rows) * plan.wave_rows, layer.steps * rows);
 }

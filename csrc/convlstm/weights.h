@@ -62,16 +62,16 @@ class Weights {
   }
 
   // Fills the worker's sums with some rows of `left` times a block, from `first_depth` on.
-  void multiply(const PointMatrices& left, Range rows, Index block, Index first_depth,
-                Index worker) const {
+  void multiply(const PointMatrices& left, Index first_row, Index rows, Index block,
+                Index first_depth, Index worker) const {
     for (Index chunk = first_depth / plan_.chunk; chunk < chunks_; ++chunk) {
       const Range depth = depth_of(chunk, first_depth);
       float* right = slot(plan_.keep_weights ? block * chunks_ + chunk : worker) +
                      depth.begin % plan_.chunk * kBlockFloats;
       if (!plan_.keep_weights) transform(block, depth, right, worker);
-      multiply_at_points<false>({left.at(rows.begin, depth.begin), left.row_stride(), right,
-                                 kBlockFloats, engine_.scratch(worker).sums, rows.size(),
-                                 depth.size(), vectors_in(block), depth.begin > first_depth},
+      multiply_at_points<false>({left.at(first_row, depth.begin), left.row_stride(), right,
+                                 kBlockFloats, engine_.scratch(worker).sums, rows, depth.size(),
+                                 vectors_in(block), depth.begin > first_depth},
                                 {left.point_stride(), point_stride_, engine_.sums_stride},
                                 plan_.points);
     }
