@@ -123,7 +123,7 @@ class Backward {
     const auto hidden_of = [&](Index sample) { return old_hidden_.at(sample, 0); };
     engine_.for_each_share(
         wave, [&](Index share, const Run& run, Index part, Index parts, Index worker) {
-          const Index first_row = weight_gradient_.row_of(run);
+          const Row first_row = weight_gradient_.row_of(run);
           const Range planes = nth_part({0, planes_}, part, parts);
           with_gates(layer_.gates, layer_.peephole.data != nullptr, [&](const auto& gates) {
             for (Index plane = planes.begin; plane < planes.end; ++plane) {
@@ -139,7 +139,7 @@ class Backward {
 
   template <class SomeGates>
   void differentiate_gates(const SomeGates gates, Index step, Range tiles, Index plane,
-                           Index first_row, double* bias_sums, const Scratch& scratch) const {
+                           Row first_row, double* bias_sums, const Scratch& scratch) const {
     const Index gate_stride = planes_ * grad_cell_.stride();
     const PointMatrices& grad_gates = weight_gradient_.grad_gates();
     float* row = grad_gates.at(first_row, plane * kBlockFloats);
@@ -161,13 +161,13 @@ class Backward {
       float* const grad_convolved =
           gradients_.convolved_input.data ? grad_convolved_.at(sample, plane) : nullptr;
       float* const outputs = from_outputs_.is_identity() ? row : scratch.elements;
-      Lookahead next_row{address_of(row, grad_gates.row_stride()),
-                         grad_gates.point_stride() * Index{sizeof(float)}};
+      PointsAhead next_row(address_of(row, grad_gates.row_stride()), grad_gates.point_stride(),
+                           plan_.points);
       if (engine_.tiling.overhangs(tile))
         __builtin_memset(outputs, 0, engine_.tiling.outputs() * kBlockFloats * sizeof(float));
       engine_.tiling.for_each_output(tile, [&](Index output, Index pixel) FCL_LAMBDA {
         const float* record = saved + pixel * kRecordFloats;
-        unroll<2>([&](auto) FCL_LAMBDA { next_row.fetch<Cache::kL1, kBlockLines>(); });
+        unroll<2>([&](auto) FCL_LAMBDA { next_row.fetch<kBlockLines>(); });
         const Index later = pixel + kPixelsAhead;
         prefetch<Cache::kL1, kRecordLines>(address_of(saved, later * kRecordFloats));
         prefetch<Cache::kL1>(address_of(old_cells.data, later * old_cells.stride));
@@ -218,7 +218,7 @@ class Backward {
                         run.tiles.size(), block, 0, worker);
       for (Index row = 0; row < run.tiles.size(); ++row) {
         to_patch_({scratch.sums + row * kBlockFloats, engine_.sums_stride},
-                  {patch_of(run.team, block, run.first_row + row), kBlockFloats},
+                  {patch_of(run.first.team, block, run.first.index + row), kBlockFloats},
                   weights_.vectors_in(block), scratch.transform);
       }
     });

@@ -54,9 +54,8 @@ struct alignas(64) Scratch {
 
 // Consecutive tiles of one team, and the row of the first among those of the team's wave.
 struct Run {
-  Index team;
   Range tiles;
-  Index first_row;
+  Row first;
 };
 
 class Engine {
@@ -177,7 +176,7 @@ class Engine {
       const Range all = tiles_of(team, wave),
                   tiles = nth_part(all, share % team_shares, team_shares);
       if (tiles.size() > 0)
-        body(share, Run{team, tiles, tiles.begin - all.begin}, item % parts, parts, worker);
+        body(share, Run{tiles, {team, tiles.begin - all.begin}}, item % parts, parts, worker);
     });
   }
 
@@ -192,7 +191,7 @@ class Engine {
       const Range tiles{all.begin + first_row,
                         min(all.begin + first_row + plan.block_rows, all.end)};
       if (tiles.size() > 0)
-        body(Run{team, tiles, first_row}, blocks.begin + item % blocks.size(), worker);
+        body(Run{tiles, {team, first_row}}, blocks.begin + item % blocks.size(), worker);
     });
   }
 
@@ -200,7 +199,7 @@ class Engine {
   // hidden_of(sample) is the first plane of the sample's h.
   template <class HiddenOf>
   void transform_frame(Range tiles, Range planes, const HiddenOf& hidden_of, const Planes& input,
-                       const PointMatrices& matrices, Index first_row, Index worker) const {
+                       const PointMatrices& matrices, Row first_row, Index worker) const {
     Scratch& scratch = scratch_[worker];
     const Index chunk_planes = matrices.chunk() / kLanes;
     for (Index plane = planes.begin, count; plane < planes.end; plane += count) {

@@ -26,8 +26,7 @@ class Forward {
         hidden_(workspace, 2 * layer.batch, planes_, layer.pixels),
         cell_(workspace, layer.batch, planes_, layer.pixels),
         current_(allocate<Index>(workspace, layer.batch)),
-        frame_(workspace, plan.points, plan.teams * plan.wave_rows, engine_.frame_channels,
-               plan.chunk),
+        frame_(workspace, plan, plan.wave_rows, engine_.frame_channels, plan.chunk),
         weights_(engine_, workspace, false, kGates * planes_),
         to_outputs_(Transform::of<&Winograd::output, Direction::kFromPoints>(layer, plan)) {}
 
@@ -100,21 +99,19 @@ class Forward {
     });
   }
 
-  Index row_of(const Run& run) const { return run.team * plan_.wave_rows + run.first_row; }
-
   void transform_frame(Index wave, Index first_plane) {
     const Range planes{first_plane, planes_ + engine_.input_planes};
     const auto hidden_of = [&](Index sample) { return hidden_.at(current_[sample], 0); };
     engine_.for_each_share(wave, [&](Index, const Run& run, Index part, Index parts, Index worker) {
       engine_.transform_frame(run.tiles, nth_part(planes, part, parts), hidden_of, input_, frame_,
-                              row_of(run), worker);
+                              run.first, worker);
     });
   }
 
   void multiply_and_update(Index step, Index wave, Index first_plane) {
     weights_.prepare();
     engine_.for_each_product(wave, {0, planes_}, [&](const Run& run, Index plane, Index worker) {
-      weights_.multiply(frame_, row_of(run), run.tiles.size(), plane, first_plane * kLanes, worker);
+      weights_.multiply(frame_, run.first, run.tiles.size(), plane, first_plane * kLanes, worker);
       with_gates(layer_.gates, layer_.peephole.data != nullptr, [&](const auto& gates) {
         update_state(gates, step, run.tiles, plane, engine_.scratch(worker));
       });
@@ -133,8 +130,7 @@ class Forward {
     const Index gate_stride = planes_ * cell_.stride();
     engine_.tiling.for_each_tile(tiles, [&](Index number, const Tile& tile) FCL_LAMBDA {
       float* outputs = scratch.sums + (number - tiles.begin) * kBlockFloats;
-      Lookahead next_sums{address_of(outputs, kBlockFloats),
-                          engine_.sums_stride * Index{sizeof(float)}};
+      PointsAhead next_sums(address_of(outputs, kBlockFloats), engine_.sums_stride, plan_.points);
       if (!to_outputs_.is_identity()) {
         to_outputs_({outputs, engine_.sums_stride}, {scratch.elements, kBlockFloats}, kGates,
                     scratch.transform);
@@ -148,7 +144,7 @@ class Forward {
       const float* const convolved =
           layer_.convolved_input.data ? convolved_.at(sample, plane) : nullptr;
       engine_.tiling.for_each_output(tile, [&](Index output, Index pixel) FCL_LAMBDA {
-        unroll<2>([&](auto) FCL_LAMBDA { next_sums.fetch<Cache::kL1, kBlockLines>(); });
+        unroll<2>([&](auto) FCL_LAMBDA { next_sums.fetch<kBlockLines>(); });
         prefetch<Cache::kL1>(address_of(cells, (pixel + kPixelsAhead) * kLanes));
         prefetch<Cache::kL1>(address_of(hiddens, (pixel + kPixelsAhead) * kLanes));
         if (saved)

@@ -133,10 +133,11 @@ void multiply_at_points(const Product& first, const PointStrides& strides, Index
       product.accumulate = first.accumulate || done > 0;
       const bool is_last = done + piece_depth >= first.depth;
       const Index rows_ahead = is_last ? -done : piece_depth;
+      const Index points_ahead = is_last && point + 1 < points;
       product.next_right =
-          address_of(product.right, is_last * strides.right + rows_ahead * first.right_stride);
+          address_of(product.right, points_ahead * strides.right + rows_ahead * first.right_stride);
       Lookahead ahead[2] = {
-          {address_of(product.left, is_last * strides.left + rows_ahead * first.left_stride),
+          {address_of(product.left, points_ahead * strides.left + rows_ahead * first.left_stride),
            left_step},
           {Transposed ? 0 : product.next_right, right_step}};
       for (Index part = 0, row = 0; part < parts; ++part) {

@@ -153,7 +153,10 @@ void share_among_threads(const Layer& layer, const PlanRequest& request, const P
   plan.block_rows =
       std::min(plan.block_rows, ceil_div(all_rows, blocks_wanted * kRegisterRows) * kRegisterRows);
 
-  plan.teams = weight_bytes > kMaxTeamGradientBytes ? 1 : plan.threads;
+  // Teams share the weights, and the threads of one team the tiles: share whichever is less.
+  const bool few_tiles = layer.steps * all_rows < kGates * layer.hidden_channels;
+  plan.teams =
+      (few_tiles && !forced.block_rows) || weight_bytes > kMaxTeamGradientBytes ? 1 : plan.threads;
   while (plan.teams > ceil_div(all_rows, plan.block_rows) || plan.threads % plan.teams != 0)
     --plan.teams;
   const Index rows = ceil_div(all_rows, plan.teams), team_threads = plan.threads / plan.teams;

@@ -31,4 +31,21 @@ struct Lookahead {
   }
 };
 
+// Walks over the same place at each point, and no further: fetching what another thread is
+// writing would slow that thread down.
+class PointsAhead {
+ public:
+  PointsAhead(std::uintptr_t first, Index stride, Index points)
+      : address_(first), step_(stride * sizeof(float)), last_(first + (points - 1) * step_) {}
+
+  template <int Lines>
+  FCL_INLINE void fetch() {
+    prefetch<Cache::kL1, Lines>(address_);
+    address_ = min(address_ + step_, last_);
+  }
+
+ private:
+  std::uintptr_t address_, step_, last_;
+};
+
 }  // namespace fcl::FCL_TARGET

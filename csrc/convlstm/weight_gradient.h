@@ -14,10 +14,10 @@ class WeightGradient {
         plan_(engine.plan),
         planes_{gradients.weight_hh.data ? 0 : engine.hidden_planes,
                 engine.hidden_planes + (gradients.weight_ih.data ? engine.input_planes : 0)},
-        frames_(workspace, plan_.points, plan_.teams * plan_.history_rows,
+        frames_(workspace, plan_, plan_.history_rows,
                 planes_.size() > 0 ? engine.frame_channels : 0, kGradientChunk),
-        grad_gates_(workspace, plan_.points, plan_.teams * plan_.history_rows,
-                    engine.hidden_planes * kBlockFloats, plan_.chunk),
+        grad_gates_(workspace, plan_, plan_.history_rows, engine.hidden_planes * kBlockFloats,
+                    plan_.chunk),
         teams_(allocate<Team>(workspace, plan_.teams)),
         to_taps_(Transform::of<&Winograd::filter, Direction::kFromPoints>(engine.layer, plan_)) {
     for (Index team = 0; team < plan_.teams; ++team) {
@@ -40,8 +40,8 @@ class WeightGradient {
         return take_in_history();
     }
   }
-  Index row_of(const Run& run) const {
-    return run.team * plan_.history_rows + teams_[run.team].rows + run.first_row;
+  Row row_of(const Run& run) const {
+    return {run.first.team, teams_[run.first.team].rows + run.first.index};
   }
   void record(Index wave) {
     for (Index team = 0; team < plan_.teams; ++team)
@@ -95,7 +95,8 @@ class WeightGradient {
   }
 
   void add_block(Index team, Index gate_plane, Range planes, const Scratch& scratch) const {
-    const Index first_row = team * plan_.history_rows, rows = teams_[team].rows;
+    const Row first_row{team, 0};
+    const Index rows = teams_[team].rows;
     const Index channels = min(planes.end * kLanes, engine_.frame_channels) - planes.begin * kLanes;
     if (rows == 0) return;
     multiply_at_points<true>(

@@ -62,7 +62,7 @@ class Weights {
   }
 
   // Fills the worker's sums with some rows of `left` times a block, from `first_depth` on.
-  void multiply(const PointMatrices& left, Index first_row, Index rows, Index block,
+  void multiply(const PointMatrices& left, Row first_row, Index rows, Index block,
                 Index first_depth, Index worker) const {
     for (Index chunk = first_depth / plan_.chunk; chunk < chunks_; ++chunk) {
       const Range depth = depth_of(chunk, first_depth);
