@@ -14,6 +14,9 @@ pytest.register_assert_rewrite("tests.agreement", "tests.ops.convlstm.cases")
 
 import fastconvlstm  # noqa: E402
 
+if os.environ.get("TRITON_INTERPRET") == "1" and importlib.util.find_spec("triton"):
+    importlib.import_module("tests.interpreter").speed_up()
+
 
 def pytest_collection_modifyitems(config, items):
     """Without a GPU, leaves out the Triton variant of tests that are too slow to interpret."""

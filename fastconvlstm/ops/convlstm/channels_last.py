@@ -36,6 +36,14 @@ class Layout:
         return self.pack(weight[None], dtype, widen=widen)[0]
 
 
+def plain_geometry(
+    padding: list[int],
+) -> tuple[list[int], list[int], list[int], bool, list[int], int]:
+    """`torch.convolution`'s stride, padding, dilation, transposed, output padding and groups."""
+    axes = len(padding)
+    return [1] * axes, padding, [1] * axes, False, [0] * axes, 1
+
+
 class PackedConvolution:
     """A convolution that keeps the map's size, between packed tensors with any leading axes."""
 
@@ -49,10 +57,9 @@ class PackedConvolution:
         self.margins = same_margins(kernel_size)
         self.padding_mode = padding_mode
         self.pads_itself = padding_mode == "zeros" and all(size % 2 for size in kernel_size)
-        axes = len(kernel_size)
-        padding = [size // 2 if self.pads_itself else 0 for size in kernel_size]
-        # Stride, padding, dilation, transposed, output padding and groups.
-        self.geometry = ([1] * axes, padding, [1] * axes, False, [0] * axes, 1)
+        self.geometry = plain_geometry(
+            [size // 2 if self.pads_itself else 0 for size in kernel_size]
+        )
 
     def __call__(self, frames: Tensor) -> Tensor:
         sums = torch.convolution(self._padded(frames), self.weight, None, *self.geometry)

@@ -11,7 +11,7 @@ from fastconvlstm.ops.convlstm.problem import (
     Saved,
 )
 from fastconvlstm.ops.convlstm.stepwise import BackwardPass, ForwardPass, allocate_saved
-from fastconvlstm.ops.convlstm.triton import plans
+from fastconvlstm.ops.convlstm.triton import plans, single_step
 from fastconvlstm.ops.convlstm.triton.routes import LAYOUT, FusedBackward, FusedForward, StepKernels
 
 __all__ = ["allocate_saved", "backward", "forward"]
@@ -20,11 +20,14 @@ __all__ = ["allocate_saved", "backward", "forward"]
 def forward(operands: Operands, options: Options, results: Results, saved: Saved | None) -> None:
     with torch.cuda.device_of(operands.weight_hh):
         layer = plans.describe_layer(operands, options)
-        call = (operands, options, StepKernels(layer, operands))
-        if plans.is_fused(layer, operands.state_shape[0], backward=False):
-            FusedForward(*call, plans.plan_fused(layer, backward=False)).run(results, saved)
+        kernels = StepKernels(layer, operands)
+        if not plans.is_fused(layer, kernels.row_count, backward=False):
+            ForwardPass(operands, options, kernels, LAYOUT).run(results, saved)
+        elif single_step.serves(operands, options):
+            single_step.forward(operands, kernels, results, saved)
         else:
-            ForwardPass(*call, LAYOUT).run(results, saved)
+            plan = plans.plan_fused(layer, backward=False)
+            FusedForward(operands, options, kernels, plan).run(results, saved)
 
 
 def backward(
@@ -36,9 +39,11 @@ def backward(
 ) -> None:
     with torch.cuda.device_of(operands.weight_hh):
         layer = plans.describe_layer(operands, options)
-        call = (operands, options, StepKernels(layer, operands))
-        if plans.is_fused(layer, operands.state_shape[0], backward=True):
-            plan = plans.plan_fused(layer, backward=True)
-            FusedBackward(*call, plan).run(saved, incoming, gradients)
+        kernels = StepKernels(layer, operands)
+        if not plans.is_fused(layer, kernels.row_count, backward=True):
+            BackwardPass(operands, options, kernels, LAYOUT).run(saved, incoming, gradients)
+        elif single_step.serves(operands, options) and single_step.serves_backward(layer):
+            single_step.backward(operands, kernels, saved, incoming, gradients)
         else:
-            BackwardPass(*call, LAYOUT).run(saved, incoming, gradients)
+            plan = plans.plan_fused(layer, backward=True)
+            FusedBackward(operands, options, kernels, plan).run(saved, incoming, gradients)

@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs, allow-incomplete-defs
+# mypy: ignore-errors
 """The gate arithmetic of `reference.update_state` and its derivative, on a tile of values."""
 
 import math

@@ -1,8 +1,9 @@
 """Launches a kernel with little Python time, and compiles it once whatever its sizes are."""
 
 import inspect
+import math
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 import triton
@@ -16,16 +17,6 @@ VECTOR_BYTES = 16
 VECTOR = 8  # Elements that fill a whole number of vectors in every dtype.
 
 
-class Plan(Protocol):
-    """A named tuple of all that a kernel is compiled for."""
-
-    @property
-    def warps(self) -> int: ...
-
-    @property
-    def stages(self) -> int: ...
-
-
 def _as_constant(value: object) -> object:
     return tuple(map(_as_constant, value)) if type(value) is tuple else tl.constexpr(value)
 
@@ -33,6 +24,7 @@ def _as_constant(value: object) -> object:
 class Kernel:
     """Decorates a function of pointers, then integers with a Triton type, then a constexpr plan.
 
+    The plan is a named tuple of all that the kernel is compiled for, with `warps` and `stages`.
     Left alone, Triton compiles again whenever an integer or an address becomes a multiple of 16 or
     stops being one, and spends longer on finding that out than a small step takes to run.
     """
@@ -52,7 +44,7 @@ class Kernel:
         programs: int,
         tensors: Sequence[Tensor | None],
         integers: Sequence[int],
-        plan: Plan,
+        plan: Any,
         unaligned: tuple[str, ...] = (),
     ) -> None:
         """Runs on the current device and stream. `unaligned` pointers are never read as vectors."""
@@ -64,11 +56,14 @@ class Kernel:
             self._jit(())[grid](*tensors, *integers, plan)
             return
         addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
-        for name, address in zip(self.pointers, addresses, strict=True):
-            if address % VECTOR_BYTES and name not in unaligned:
-                unaligned = self.pointers
+        if math.gcd(VECTOR_BYTES, *addresses) < VECTOR_BYTES:
+            for name, address in zip(self.pointers, addresses, strict=True):
+                if address % VECTOR_BYTES and name not in unaligned:
+                    unaligned = self.pointers
+        active = driver.active
+        device = active.get_current_device()
         # All that Triton would specialise on, so a kernel found here is the one that it would find.
-        key = (driver.active.get_current_device(), plan, dtypes, unaligned)
+        key = (device, plan, dtypes, unaligned)
         compiled = self.compiled.get(key)
         if compiled is None:
             # Triton 3.6 leaves a constant's fields as plain values, which it cannot pass on.
@@ -77,7 +72,7 @@ class Kernel:
                 *tensors, *integers, constant, num_warps=plan.warps, num_stages=plan.stages
             )
         else:
-            compiled[grid](*addresses, *integers, plan)
+            compiled[grid](*addresses, *integers, plan, stream=active.get_current_stream(device))
 
     def _jit(self, unaligned: tuple[str, ...]) -> Any:
         if unaligned not in self.jitted:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from triton.runtime import driver
@@ -68,6 +68,7 @@ class StepPlan(NamedTuple):
     kernel_size: tuple[int, ...] = (1,)
     taps: int = 1
     padding_mode: str = "zeros"
+    planar: bool = False
 
     def count_tiles(self, row_count: int) -> int:
         across = count_blocks(self.hidden_channels, self.channels)
@@ -84,7 +85,8 @@ def describe_layer(operands: Operands, options: Options) -> Layer:
     """The tensors' device is the current one. The interpreter plans as for an H100."""
     card = Card(9, 132) if INTERPRETED else _describe_card(driver.active.get_current_device())
     precision = "float64" if options.dtype == torch.float64 else "ieee"
-    if options.dtype == torch.float32 and torch.backends.cudnn.conv.fp32_precision == "tf32":
+    cudnn: Any = torch.backends.cudnn
+    if options.dtype == torch.float32 and cudnn.conv.fp32_precision == "tf32":
         precision = "tf32"
     weight_ih, (_, hidden_channels, *map_size) = operands.weight_ih, operands.state_shape
     return Layer(
@@ -109,14 +111,14 @@ def find_table(layer: Layer) -> Table:
     return tiles.TABLES.get((layer.card.major, kind)) or tiles.TABLES[8, kind]
 
 
-def is_fused(layer: Layer, batch: int, backward: bool) -> bool:
+def is_fused(layer: Layer, row_count: int, backward: bool) -> bool:
     """True if the step kernel does the convolution, and False if cuDNN does."""
     if layer.precision == "float64" or layer.card.major < 8:
         return False
     if backward and layer.taps > 1 and layer.padding_mode in ("reflect", "replicate"):
         return False
     table, terms = find_table(layer), layer.taps * layer.hidden_channels
-    multiply_adds = batch * layer.pixels * 4 * layer.hidden_channels * terms
+    multiply_adds = row_count * 4 * layer.hidden_channels * terms
     if multiply_adds < LONG_STEP_CYCLES * table.multiply_adds * layer.card.multiprocessors:
         return True
     # Backward, fusing saves only a map of C. Forward it saves 4C, and 4C more for the input.
@@ -174,3 +176,9 @@ def plan_fused(layer: Layer, backward: bool) -> StepPlan:
         for shares in (SHARES if backward else (1,))
     ]
     return min(plans, key=lambda plan: _estimate_cycles(layer, plan, backward))
+
+
+def plan_single_step(layer: Layer, backward: bool) -> StepPlan:
+    if backward:  # A warp covers 32 pixels of a channel, and a row a whole sector of packed gates.
+        return plan_gates(layer)._replace(planar=True, rows=32, channels=16, part=16)
+    return plan_fused(layer, backward)._replace(planar=True, in_channels=layer.in_channels)

@@ -17,6 +17,7 @@ from fastconvlstm.ops.convlstm.triton.transpose import TritonLayout
 LAYOUT = TritonLayout()
 # Rows are numbered in 32 bits, with room for a last tile and a tap's reach. Offsets have 64.
 MAX_ROWS = 2**30
+_PLANAR_POINTERS = ("cell", "h_n", "c_n", "grad_new_hidden", "grad_new_cell", "grad_cell")
 
 
 class StepKernels:
@@ -41,14 +42,14 @@ class StepKernels:
         if kernel is backward_shares:
             programs *= plan.shares
         # Whether a step of odd channels starts on a vector would depend on B and on the step.
-        unaligned = ("mask",)
+        unaligned = _PLANAR_POINTERS if plan.planar else ("mask",)
         if plan.hidden_channels % VECTOR:
             unaligned = kernel.pointers
         kernel.launch(programs, tensors, (*self.sizes, *integers), plan, unaligned)
 
     def forward(self, step: ForwardStep, options: Options) -> None:
         plan = plans.plan_gates(self.layer)
-        self.launch(forward_step, plan, (*step, None, None, None), self.peephole_rows, 0)
+        self.launch(forward_step, plan, (*step, *(None,) * 5), self.peephole_rows, 0)
 
     def backward(self, step: BackwardStep, options: Options, shares: int = 1) -> None:
         plan = plans.plan_gates(self.layer, shares)
@@ -72,10 +73,10 @@ class FusedForward(ForwardPass):
         return super().hoist(run) if self.weight_ih is None else self.pack_frames(run)
 
     def advance(self, step: ForwardStep, hidden_is_zero: bool) -> None:
-        if self.weight_ih is None:
-            tensors = (*step, None, None, self.weight_hh)
-        else:  # What `hoist` gave for `from_input` is the frame.
-            tensors = (None, *step[1:], step.from_input, self.weight_ih, self.weight_hh)
+        from_input, frame = step.from_input, None
+        if self.weight_ih is not None:  # What `hoist` gave is the frame.
+            from_input, frame = None, from_input
+        tensors = (from_input, *step[1:], frame, self.weight_ih, self.weight_hh, None, None)
         hidden_terms = 0 if hidden_is_zero else self.plan.taps * self.hidden_channels
         kernels = self.kernels
         kernels.launch(forward_step, self.plan, tensors, kernels.peephole_rows, hidden_terms)

@@ -1,10 +1,12 @@
-# mypy: allow-untyped-defs, allow-incomplete-defs
+# mypy: ignore-errors
 """One step forward and one step backward, each a single kernel.
 
 The leading arguments are the fields of `ForwardStep` and `BackwardStep`. Given weights, a kernel
 first does its own convolution; without, it is a gate kernel. A program owns a tile of rows and
 channels, and reads nothing that its launch writes. `gates` keeps the sums, since 16 bits lose the
 slope of a gate that is nearly open.
+
+With `PLAN.planar`, the old cell state and all gradients have the caller's layout.
 """
 
 import triton
@@ -23,40 +25,68 @@ def _locate(program, PLAN: tl.constexpr):
 
 
 @triton.jit
-def _address(array, rows, channels, PART: tl.constexpr, PARTS: tl.constexpr, PLAN: tl.constexpr):
-    """Points at a tile of a (rows, PARTS, hidden_channels) array."""
-    row_starts = array + rows[:, None].to(tl.int64) * (PARTS * PLAN.hidden_channels)
-    return row_starts + (PART * PLAN.hidden_channels + channels[None, :])
+def _make_tile(rows, channels, row_count, pixels, PLAN: tl.constexpr):
+    exists = (rows[:, None] < row_count) & (channels[None, :] < PLAN.hidden_channels)
+    return rows, channels, exists, pixels
 
 
 @triton.jit
-def _load(array, tile, PLAN: tl.constexpr, PART: tl.constexpr = 0, PARTS: tl.constexpr = 1):
-    rows, channels, exists = tile
-    values = tl.load(_address(array, rows, channels, PART, PARTS, PLAN), exists, other=0.0)
+def _address(
+    array, tile, PART: tl.constexpr, PARTS: tl.constexpr, PLANAR: tl.constexpr, PLAN: tl.constexpr
+):
+    """Points at a tile of a (rows, PARTS, C) array, or of a planar (batch, PARTS, C, pixels).
+
+    The planar tile is transposed, because Triton spreads threads along the last axis.
+    """
+    rows, channels, _, pixels = tile
+    width: tl.constexpr = PARTS * PLAN.hidden_channels
+    channels += PART * PLAN.hidden_channels
+    if PLANAR:
+        row_starts = array + (rows // pixels * pixels).to(tl.int64) * width + rows % pixels
+        return row_starts[None, :] + channels[:, None].to(tl.int64) * pixels
+    else:
+        return array + rows[:, None].to(tl.int64) * width + channels[None, :]
+
+
+@triton.jit
+def _load(
+    array,
+    tile,
+    PLAN: tl.constexpr,
+    PART: tl.constexpr = 0,
+    PARTS: tl.constexpr = 1,
+    PLANAR: tl.constexpr = False,
+):
+    addresses = _address(array, tile, PART, PARTS, PLANAR, PLAN)
+    values = tl.load(addresses, tile[2].T if PLANAR else tile[2], other=0.0)
+    values = values.T if PLANAR else values
     return values.to(tl.float64 if PLAN.precision == "float64" else tl.float32)
 
 
 @triton.jit
 def _store(
-    array, values, tile, PLAN: tl.constexpr, PART: tl.constexpr = 0, PARTS: tl.constexpr = 1
+    array,
+    values,
+    tile,
+    PLAN: tl.constexpr,
+    PART: tl.constexpr = 0,
+    PARTS: tl.constexpr = 1,
+    PLANAR: tl.constexpr = False,
 ):
-    rows, channels, exists = tile
-    addresses = _address(array, rows, channels, PART, PARTS, PLAN)
-    tl.store(addresses, values.to(array.dtype.element_ty), exists)
-
-
-@triton.jit
-def _make_tile(rows, channels, row_count, PLAN: tl.constexpr):
-    return rows, channels, (rows[:, None] < row_count) & (channels[None, :] < PLAN.hidden_channels)
+    if array is not None:
+        addresses = _address(array, tile, PART, PARTS, PLANAR, PLAN)
+        values = values.to(array.dtype.element_ty)
+        tl.store(addresses, values.T if PLANAR else values, tile[2].T if PLANAR else tile[2])
 
 
 @triton.jit
 def _load_peepholes(peephole, tile, peephole_rows, PLAN: tl.constexpr):
     peepholes = ()
     if peephole is not None:
-        rows, channels, exists = tile
+        rows, channels, exists, pixels = tile
+        shared_tile = (rows % peephole_rows, channels, exists, pixels)
         for gate in tl.static_range(3):
-            peepholes += (_load(peephole, (rows % peephole_rows, channels, exists), PLAN, gate, 3),)
+            peepholes += (_load(peephole, shared_tile, PLAN, gate, 3),)
     return peepholes
 
 
@@ -80,6 +110,8 @@ def forward_step(
     frames,  # (rows, in_channels), or None if the input's convolution is hoisted
     weight_ih,  # (4C, taps, in_channels)
     weight_hh,  # (4C, taps, C)
+    h_n,  # Planar copies of the new states, or None
+    c_n,
     row_count: tl.int32,
     size_0: tl.int32,  # The map's axes; 1 for those that it lacks.
     size_1: tl.int32,
@@ -90,12 +122,13 @@ def forward_step(
 ):
     C: tl.constexpr = PLAN.hidden_channels
     rows, first_channel = _locate(tl.program_id(0), PLAN)
+    map_size, pixels = (size_0, size_1, size_2), size_0 * size_1 * size_2
     if weight_hh is not None:
         # The tile's channels once for each gate. Rows and channels past the end repeat the last.
         columns = tl.arange(0, 4 * PLAN.channels)
         filters = tl.minimum(first_channel + columns % PLAN.channels, C - 1)
         filters += columns // PLAN.channels * C
-        at = (tl.minimum(rows, row_count - 1), filters, (size_0, size_1, size_2))
+        at = (tl.minimum(rows, row_count - 1), filters, map_size)
         products = tl.zeros((PLAN.rows, 4 * PLAN.channels), tl.float32)
         if frames is not None:
             terms: tl.constexpr = PLAN.taps * PLAN.in_channels
@@ -109,8 +142,8 @@ def forward_step(
     PARTS: tl.constexpr = PLAN.channels // PLAN.part
     for part in tl.static_range(PARTS):
         channels = first_channel + part * PLAN.part + tl.arange(0, PLAN.part)
-        tile = _make_tile(rows, channels, row_count, PLAN)
-        old_cell = _load(cell, tile, PLAN)
+        tile = _make_tile(rows, channels, row_count, pixels, PLAN)
+        old_cell = _load(cell, tile, PLAN, PLANAR=PLAN.planar)
         sums = ()
         for gate in tl.static_range(4):
             if weight_hh is not None:
@@ -123,19 +156,20 @@ def forward_step(
                 total += _load(from_hidden, tile, PLAN, PLAN.positions[gate], 4)
             if bias is not None:
                 offsets = PLAN.positions[gate] * C + channels[None, :]
-                total += tl.load(bias + offsets, channels[None, :] < C, other=0.0)
+                total += tl.load(bias + offsets, channels[None, :] < C, other=0.0).to(total.dtype)
             sums += (total,)
         peepholes = _load_peepholes(peephole, tile, peephole_rows, PLAN)
-        if gates is not None:
-            for gate in tl.static_range(4):
-                _store(gates, sums[gate], tile, PLAN, PLAN.positions[gate], 4)
+        for gate in tl.static_range(4):
+            _store(gates, sums[gate], tile, PLAN, PLAN.positions[gate], 4)
         next_hidden, next_cell, _ = update_state(sums, old_cell, peepholes, PLAN)
         if mask is not None:
-            is_real = _is_real(mask, rows, row_count, size_0 * size_1 * size_2)
+            is_real = _is_real(mask, rows, row_count, pixels)
             next_hidden = tl.where(is_real, next_hidden, _load(hidden, tile, PLAN))
             next_cell = tl.where(is_real, next_cell, old_cell)
         _store(new_hidden, next_hidden, tile, PLAN)
         _store(new_cell, next_cell, tile, PLAN)
+        _store(h_n, next_hidden, tile, PLAN, PLANAR=True)
+        _store(c_n, next_cell, tile, PLAN, PLANAR=True)
 
 
 @triton.jit
@@ -178,7 +212,7 @@ def backward_shares(
     products = _convolve_back(
         later_grad_gates, weight, rows, first_channel, row_count, map_size, share, PLAN
     )
-    tile = _make_tile(rows, first_channel + tl.arange(0, PLAN.channels), row_count, PLAN)
+    tile = _make_tile(rows, first_channel + tl.arange(0, PLAN.channels), row_count, 1, PLAN)
     _store(from_later + share.to(tl.int64) * row_count * PLAN.hidden_channels, products, tile, PLAN)
 
 
@@ -207,17 +241,17 @@ def backward_step(
     PLAN: tl.constexpr,
 ):
     rows, first_channel = _locate(tl.program_id(0), PLAN)
+    map_size, pixels = (size_0, size_1, size_2), size_0 * size_1 * size_2
     if weight is not None:
-        map_size = (size_0, size_1, size_2)
         products = _convolve_back(
             later_grad_gates, weight, rows, first_channel, row_count, map_size, 0, PLAN
         )
     PARTS: tl.constexpr = PLAN.channels // PLAN.part
     for part in tl.static_range(PARTS):
-        tile = _make_tile(
-            rows, first_channel + part * PLAN.part + tl.arange(0, PLAN.part), row_count, PLAN
-        )
-        old_cell, of_new_cell = _load(cell, tile, PLAN), _load(grad_new_cell, tile, PLAN)
+        channels = first_channel + part * PLAN.part + tl.arange(0, PLAN.part)
+        tile = _make_tile(rows, channels, row_count, pixels, PLAN)
+        old_cell = _load(cell, tile, PLAN, PLANAR=PLAN.planar)
+        of_new_cell = _load(grad_new_cell, tile, PLAN, PLANAR=PLAN.planar)
         of_state = (
             tl.zeros_like(old_cell) if weight is None else take_columns(products, part, PARTS)
         )
@@ -226,7 +260,7 @@ def backward_step(
                 start = row_count.to(tl.int64) * (share * PLAN.hidden_channels)
                 of_state += _load(from_later + start, tile, PLAN)
         if grad_new_hidden is not None:
-            of_state += _load(grad_new_hidden, tile, PLAN)
+            of_state += _load(grad_new_hidden, tile, PLAN, PLANAR=PLAN.planar)
         of_hidden = of_state
         if grad_output is not None:
             of_hidden += _load(grad_output, tile, PLAN)
@@ -239,13 +273,13 @@ def backward_step(
 
         is_real = True
         if mask is not None:
-            is_real = _is_real(mask, rows, row_count, size_0 * size_1 * size_2)
+            is_real = _is_real(mask, rows, row_count, pixels)
             of_cell = tl.where(is_real, of_cell, of_new_cell)
             _store(grad_hidden, tl.where(is_real, 0, of_state), tile, PLAN)
-        _store(grad_cell, of_cell, tile, PLAN)
+        _store(grad_cell, of_cell, tile, PLAN, PLANAR=PLAN.planar)
         for gate in tl.static_range(4):
             of_sum = tl.where(is_real, of_sums[gate], 0)
-            _store(grad_gates, of_sum, tile, PLAN, PLAN.positions[gate], 4)
+            _store(grad_gates, of_sum, tile, PLAN, PLAN.positions[gate], 4, PLANAR=PLAN.planar)
         if grad_peephole is not None:
             terms = (of_sums[0] * old_cell, of_sums[1] * old_cell, of_sums[3] * next_cell)
             for gate in tl.static_range(3):

@@ -49,21 +49,49 @@ def transpose(
     channel_stride: tl.int64,
     PLAN: tl.constexpr,
 ):
-    pixel_count, width = pixel_units * PLAN.planar_unit, packed_units * PLAN.packed_unit
-    across, down = tl.cdiv(width, PLAN.channels), tl.cdiv(pixel_count, PLAN.pixels)
-    program = tl.program_id(0)
-    channels = (program % across * PLAN.channels + tl.arange(0, PLAN.channels))[None, :]
-    pixels = (program // across % down * PLAN.pixels + tl.arange(0, PLAN.pixels))[:, None]
-    frame = (program // across // down).to(tl.int64)
-    step, sample = frame.to(tl.int32) // batch, frame.to(tl.int32) % batch
+    unit: tl.constexpr = PLAN.planar_unit
+    sizes = (batch, channel_count, packed_units * PLAN.packed_unit, pixel_units * unit)
+    strides = (step_stride * unit, batch_stride * unit, channel_stride * unit)
+    transpose_tile(
+        tl.program_id(0),
+        planar,
+        packed,
+        mask,
+        sizes,
+        strides,
+        PLAN.pixels,
+        PLAN.channels,
+        PLAN.to_packed,
+    )
 
-    start = step.to(tl.int64) * step_stride + sample.to(tl.int64) * batch_stride
-    planar += (start + channels.to(tl.int64) * channel_stride) * PLAN.planar_unit + pixels
-    packed += (frame * pixel_count + pixels) * width + channels
+
+@triton.jit
+def transpose_tile(
+    program,
+    planar,
+    packed,
+    mask,
+    sizes,
+    strides,
+    PIXELS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    TO_PACKED: tl.constexpr,
+):
+    batch, channel_count, width, pixel_count = sizes
+    step_stride, batch_stride, channel_stride = strides
+    across, down = (width + CHANNELS - 1) // CHANNELS, (pixel_count + PIXELS - 1) // PIXELS
+    channels = (program % across * CHANNELS + tl.arange(0, CHANNELS))[None, :]
+    pixels = (program // across % down * PIXELS + tl.arange(0, PIXELS))[:, None]
+    frame = program // across // down
+
+    planar += (frame // batch).to(tl.int64) * step_stride
+    planar += (frame % batch).to(tl.int64) * batch_stride
+    planar += channels.to(tl.int64) * channel_stride + pixels
+    packed += (frame.to(tl.int64) * pixel_count + pixels) * width + channels
     in_planar = (pixels < pixel_count) & (channels < channel_count)
     in_packed = (pixels < pixel_count) & (channels < width)
     is_real = True if mask is None else tl.load(mask + frame) != 0
-    if PLAN.to_packed:
+    if TO_PACKED:
         _copy(planar, in_planar & is_real, packed, in_packed)
     else:
         _copy(packed, in_packed & is_real, planar, in_planar)
@@ -77,6 +105,12 @@ def _copy(source, is_read, target, is_written):
     tl.store(target, values.to(target.dtype.element_ty), is_written)
 
 
+def choose_tile(pixels: int, width: int) -> tuple[tuple[int, int], int]:
+    """A tile's pixels and channels, and how many tiles cover a frame."""
+    tile = (16, 64) if pixels <= 16 else (128, 16) if width <= 16 else (64, 32)
+    return tile, count_blocks(pixels, tile[0]) * count_blocks(width, tile[1])
+
+
 @functools.lru_cache(maxsize=1024)
 def _arrange(
     shape: torch.Size, strides: tuple[int, ...], width: int, is_aligned: bool, to_packed: bool
@@ -86,8 +120,8 @@ def _arrange(
     pixels = math.prod(map_size)
     has_vectors = is_aligned and math.gcd(pixels, *strides[:3]) % VECTOR == 0
     planar_unit, packed_unit = VECTOR if has_vectors else 1, 1 if width % VECTOR else VECTOR
-    tile = (128, 16) if width <= 16 else (16, 128) if pixels <= 16 else (64, 32)
-    programs = steps * batch * count_blocks(pixels, tile[0]) * count_blocks(width, tile[1])
+    tile, tiles = choose_tile(pixels, width)
+    programs = steps * batch * tiles
     in_units = (size // planar_unit for size in (pixels, *strides[:3]))
     unaligned = ("mask",) + ("planar",) * (planar_unit == 1) + ("packed",) * (packed_unit == 1)
     plan = _Plan(to_packed, *tile, planar_unit, packed_unit)
@@ -96,10 +130,10 @@ def _arrange(
 
 def _transpose(planar: Tensor, packed: Tensor, mask: Tensor | None, to_packed: bool) -> None:
     is_aligned = planar.data_ptr() % VECTOR_BYTES == 0
-    programs, *rest = _arrange(
+    programs, integers, plan, unaligned = _arrange(
         planar.shape, planar.stride(), packed.shape[3], is_aligned, to_packed
     )
-    transpose.launch(programs, (planar, packed, mask), *rest)
+    transpose.launch(programs, (planar, packed, mask), integers, plan, unaligned)
 
 
 @functools.lru_cache(maxsize=1024)
