@@ -5,6 +5,10 @@ VENV ?= .venv
 REQUIRE ?=
 # Further arguments of the target's command, as in `make bench ARGS="convlstm --threads 1"`.
 ARGS ?=
+OLDEST_VENV ?= .venv-oldest
+# Torch 2.10 brings triton 3.6, whose interpreter needs this NumPy.
+OLDEST := 'torch==2.10.*' 'numpy<2.4'
+TOOL ?= memcheck
 
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
@@ -14,6 +18,7 @@ NATIVE_SOURCES := $(shell find csrc -name '*.cpp' -o -name '*.h')
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(NATIVE_SOURCES) $(shell find csrc -type d)
 
 .PHONY: help setup demo lint test test-sanitize test-package bench bench-publish
+.PHONY: test-oldest test-gpu sanitize-gpu bench-gpu tune-gpu build-for-gpu has-gpu build-in-place
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-14s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -50,12 +55,50 @@ bench: $(VENV)/installed-bench ## Run the CPU benchmarks, and print and save the
 bench-publish: $(VENV)/installed-bench ## Do the same, and update bench/results and the docs
 	"$(BIN)/python" -m bench --publish $(ARGS)
 
+test-oldest: ## Run the ops' tests with the oldest supported torch and triton, in their own venv
+	$(MAKE) $(OLDEST_VENV)/installed-oldest VENV=$(OLDEST_VENV) REQUIRE="$(OLDEST)"
+	OMP_NUM_THREADS=1 "$(OLDEST_VENV)/bin/python" -m pytest -n 2 --dist worksteal tests/ops $(ARGS)
+
+# These install nothing and need no network. docs/gpu.md lists what $(PYTHON) must already have.
+test-gpu: build-for-gpu ## Run the Triton kernels' tests on a card
+	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -n auto --maxprocesses 8 --dist worksteal -p no:benchmark \
+	tests/ops tests/nn -k "(gpu or triton) and not test_compiled" $(ARGS)
+
+# Without torch's caching, every tensor is an allocation whose edges the tool can see.
+sanitize-gpu: build-for-gpu ## Run the kernels under compute-sanitizer; TOOL=racecheck picks a tool
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $(TOOL) --error-exitcode 1 \
+	$(PYTHON) -m pytest -p no:benchmark \
+	tests/ops/convlstm/triton/test_kernels.py -k "tile or shared or padding or cell" $(ARGS)
+
+# The compilers' caches start empty, so that a first call's time is what a new user sees.
+bench-gpu: build-for-gpu ## Run the ConvLSTM's GPU benchmark, and print and save its tables
+	caches=$$(mktemp -d) && trap 'rm -rf "$$caches"' EXIT && \
+	TRITON_CACHE_DIR="$$caches/triton" TORCHINDUCTOR_CACHE_DIR="$$caches/inductor" \
+	$(PYTHON) -m bench --device cuda $(or $(ARGS),convlstm_gpu)
+
+tune-gpu: build-for-gpu ## Time candidate tiles, and print the best table for this card
+	$(PYTHON) -m bench.tune_gpu $(ARGS)
+
+build-for-gpu: has-gpu build-in-place
+
+has-gpu:
+	@$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch finds no CUDA device")'
+
+build-in-place:
+	cmake -S . -B build/in-place -DCMAKE_BUILD_TYPE=Release \
+	-DPython_EXECUTABLE="$$($(PYTHON) -c 'import sys; print(sys.executable)')" \
+	-Dpybind11_DIR="$$($(PYTHON) -m pybind11 --cmakedir)"
+	cmake --build build/in-place --parallel 8
+	cmake --install build/in-place --prefix .
+
 # The environment holds one build at a time, which its `installed-*` file names. Each kind of build
 # keeps its own folder and the build tools stay installed, so only changed files are compiled again.
 $(VENV)/installed-%: EXTRAS = $*
 $(VENV)/installed-%: BUILD = -Cbuild-dir=build/release
 $(VENV)/installed-dev: BUILD = -Cbuild-dir=build/checked \
 	-Ccmake.define.FASTCONVLSTM_WERROR=ON -Ccmake.define.FASTCONVLSTM_EMULATE_AVX512=ON
+$(VENV)/installed-oldest: EXTRAS = test
+$(VENV)/installed-oldest: BUILD = -Cbuild-dir=build/oldest
 $(VENV)/installed-sanitize: EXTRAS = dev
 $(VENV)/installed-sanitize: BUILD = -Cbuild-dir=build/sanitize \
 	-Ccmake.define.FASTCONVLSTM_SANITIZE=ON -Ccmake.build-type=RelWithDebInfo -Cinstall.strip=false

@@ -39,6 +39,7 @@ class Workload:
         flops: Floating-point operations of one call done directly, or 0 for no such column.
         tolerance: The largest relative L2 difference allowed in any result.
         in_mean: Whether the workload counts in the geometric mean.
+        least_bytes: The memory traffic that no contender can avoid, or 0 for no roofline.
     """
 
     name: str
@@ -48,6 +49,7 @@ class Workload:
     flops: float = 0.0
     tolerance: float = 1e-4
     in_mean: bool = True
+    least_bytes: float = 0.0
 
     def without(self, is_unwanted: Callable[[str], bool]) -> "Workload":
         """Leaves out some peers, but never the first, which the results are checked against."""

@@ -32,6 +32,7 @@ class Result:
     seconds: dict[str, float] = field(default_factory=dict)
     first_call_seconds: dict[str, float] = field(default_factory=dict)
     peak_bytes: dict[str, int] = field(default_factory=dict)
+    floor_seconds: float = 0.0  # The roofline's time, from the device's measured ceilings.
 
     def fastest_peer(self, *, pytorch_only: bool = False) -> str:
         left_out = {OURS, *(OTHER_RUNTIMES if pytorch_only else ())}

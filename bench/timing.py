@@ -8,6 +8,7 @@ import torch
 from pytest_benchmark.fixture import BenchmarkFixture
 from torch import Tensor
 
+from bench.gpu import floor_seconds, peak_bytes
 from bench.registry import Call, Workload
 from bench.report import OTHER_RUNTIMES, OURS, Result
 
@@ -65,12 +66,16 @@ def time_workload(
     ours = runners[OURS]
     peers = {name: runner for name, runner in runners.items() if name != OURS}
 
-    first_peer, *others = [*peers, OURS]
+    first_peer, *others = peers
     expected = runners[first_peer].first_call()
-    for name in others:
+    for name in (OURS, *others):  # Ours first, as another contender may share its kernels.
         check_agreement(runners[name].first_call(), expected, workload.tolerance, name, first_peer)
     del expected
     result.first_call_seconds = {name: runner.best_seconds for name, runner in runners.items()}
+    if device == "cuda":
+        result.peak_bytes = {name: peak_bytes(runner.call) for name, runner in runners.items()}
+    if workload.least_bytes:
+        result.floor_seconds = floor_seconds(workload.flops, workload.least_bytes, device)
 
     # The first round, with nothing left to compile, tells how many more there is time for.
     start = time.perf_counter()

@@ -1,6 +1,7 @@
 """The published shapes, and the workload that sets a case beside its peers."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -20,6 +21,14 @@ PUBLISHED = {
     "small": Case(4, 10, 3, 16, (32, 32), 3),
     "stream": Case(1, 10, 64, 64, (45, 60), 3, interface="cell"),
     "pointwise": Case(2, 10, 128, 128, (32, 40), 1),
+}
+# The same layers with their published batches and lengths.
+PUBLISHED_FOR_GPU = PUBLISHED | {
+    "egocentric": replace(PUBLISHED["egocentric"], batch=32, steps=25),
+    "digits": replace(PUBLISHED["digits"], batch=16, steps=19),
+    "radar": replace(PUBLISHED["radar"], steps=20),
+    "satellite": replace(PUBLISHED["satellite"], batch=4, steps=40, size=(128, 128)),
+    "pointwise": replace(PUBLISHED["pointwise"], batch=8, steps=21),
 }
 
 

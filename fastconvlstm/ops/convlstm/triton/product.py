@@ -45,7 +45,7 @@ def add_convolution(
     PLAN: tl.constexpr,
     TRANSPOSED: tl.constexpr,
 ):
-    """Adds the terms from `first_term` up to `end_term`, both at the edge of a block or past all.
+    """Adds whole blocks of terms, from the one that starts at `first_term` until `end_term`.
 
     `maps` is (rows, CHANNELS) and `weight` (filters, taps, CHANNELS). Every row and filter exists.
     """

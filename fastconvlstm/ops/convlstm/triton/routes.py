@@ -77,7 +77,7 @@ class FusedForward(ForwardPass):
         if self.weight_ih is not None:  # What `hoist` gave is the frame.
             from_input, frame = None, from_input
         tensors = (from_input, *step[1:], frame, self.weight_ih, self.weight_hh, None, None)
-        hidden_terms = 0 if hidden_is_zero else self.plan.taps * self.hidden_channels
+        hidden_terms = 1 if hidden_is_zero else self.plan.taps * self.hidden_channels
         kernels = self.kernels
         kernels.launch(forward_step, self.plan, tensors, kernels.peephole_rows, hidden_terms)
 

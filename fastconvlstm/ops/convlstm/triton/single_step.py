@@ -151,7 +151,7 @@ def forward(
         plans.plan_single_step(layer, backward=False),
         (*step, frames, weight_ih, weight_hh, h_n, c_n),
         1,
-        0 if h_0 is None else layer.taps * layer.hidden_channels,
+        1 if h_0 is None else layer.taps * layer.hidden_channels,
     )
 
 

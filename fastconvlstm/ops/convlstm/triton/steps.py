@@ -117,7 +117,7 @@ def forward_step(
     size_1: tl.int32,
     size_2: tl.int32,
     peephole_rows: tl.int32,
-    hidden_terms: tl.int32,  # taps * C, or 0 while the hidden state is zero
+    hidden_terms: tl.int32,  # taps * C, or 1 to cut the sum short while the hidden state is zero
     PLAN: tl.constexpr,
 ):
     C: tl.constexpr = PLAN.hidden_channels

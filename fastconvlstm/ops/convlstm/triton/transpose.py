@@ -51,7 +51,8 @@ def transpose(
 ):
     unit: tl.constexpr = PLAN.planar_unit
     sizes = (batch, channel_count, packed_units * PLAN.packed_unit, pixel_units * unit)
-    strides = (step_stride * unit, batch_stride * unit, channel_stride * unit)
+    wide_unit = tl.cast(unit, tl.int64)
+    strides = (step_stride * wide_unit, batch_stride * wide_unit, channel_stride * wide_unit)
     transpose_tile(
         tl.program_id(0),
         planar,
