@@ -67,7 +67,7 @@ class ConvLSTMCell(nn.Module):
 
     def init_hidden(self, batch_size: int, image_size: Sequence[int]) -> State:
         """Gives a zero (h, c) for maps of `image_size`, (H, W)."""
-        like = next(self.parameters(), None)
+        like: Any = next(self.parameters(), None)
         if like is None:  # A replica that DataParallel made lists no parameters.
             like = self.conv.weight
         shape = (batch_size, self.hidden_dim, *image_size)

@@ -69,6 +69,14 @@ def test_a_compiled_layer_takes_lengths_and_decodes(lengths):
     assert_same(compiled(frames, lengths), forecast(frames, lengths))
 
 
+def test_a_compiled_layer_takes_a_packed_sequence():
+    layer, frames = ConvLSTM(3, 5), make_frames()
+    packed = torch.nn.utils.rnn.pack_padded_sequence(frames.detach(), [2, 4], enforce_sorted=False)
+    output, state = torch.compile(layer, backend="eager")(packed)
+    expected, expected_state = layer(packed)
+    assert_same((output.data, state), (expected.data, expected_state))
+
+
 def test_a_compiled_cell_obeys_autocast_and_the_forced_backend():
     cell, frame = ConvLSTMCell(3, 5), make_frames()[0]
     counter = CompileCounterWithBackend("aot_eager")
