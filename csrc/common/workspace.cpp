@@ -3,8 +3,8 @@
 #include <sys/mman.h>
 
 #include <cstdlib>
-#include <memory>
 #include <new>
+#include <utility>
 
 namespace fcl {
 namespace {
@@ -12,12 +12,17 @@ namespace {
 constexpr Index kCacheLine = 64;
 constexpr Index kHugePage = Index{2} << 20;
 
+constexpr Index kFirmlyKeptBytes = Index{64} << 20;
+constexpr Index kMostKeptBytes = Index{512} << 20;
+
 // AddressSanitizer can only guard buffers that are allocated one by one.
 #if defined(__SANITIZE_ADDRESS__)
-constexpr bool kRetain = false;
+constexpr bool kKeepBlock = false;
 #else
-constexpr bool kRetain = true;
+constexpr bool kKeepBlock = true;
 #endif
+
+Index round_up(Index size, Index unit) { return (size + unit - 1) / unit * unit; }
 
 char* allocate_block(Index bytes) {
   void* block = nullptr;
@@ -27,33 +32,39 @@ char* allocate_block(Index bytes) {
   return static_cast<char*>(block);
 }
 
-char* retained_block() {
-  struct Free {
-    void operator()(char* block) const { std::free(block); }
-  };
-  thread_local std::unique_ptr<char, Free> block;
-  if (!block) block.reset(allocate_block(Workspace::kRetainedBytes));
-  return block.get();
-}
+struct KeptBlock {
+  char* data = nullptr;  // Allocated on first use.
+  Index bytes = kFirmlyKeptBytes;
+  ~KeptBlock() { std::free(data); }
+};
+thread_local KeptBlock kept;
 
 }  // namespace
 
-Workspace::Workspace() : retained_in_use_(0), newest_block_(nullptr) {}
+Workspace::Workspace() : kept_in_use_(0), total_bytes_(0), newest_block_(nullptr) {}
 
 Workspace::~Workspace() {
   while (void* block = newest_block_) {
     newest_block_ = *static_cast<void**>(block);
     std::free(block);
   }
+  if (total_bytes_ > kept.bytes && total_bytes_ <= kMostKeptBytes) {
+    std::free(std::exchange(kept.data, nullptr));
+    kept.bytes = round_up(total_bytes_, kFirmlyKeptBytes);
+  } else if (kept_in_use_ > kFirmlyKeptBytes) {
+#if defined(MADV_FREE)
+    madvise(kept.data + kFirmlyKeptBytes, kept.bytes - kFirmlyKeptBytes, MADV_FREE);
+#endif
+  }
 }
 
 void* Workspace::allocate(Index count, Index element_bytes) {
-  if (count < 0 || count > (Index{1} << 60) / element_bytes) throw std::bad_alloc();
-  const Index bytes = count * element_bytes;
-  if (kRetain && bytes <= kRetainedBytes - retained_in_use_) {
-    char* data = retained_block() + retained_in_use_;
-    retained_in_use_ += (bytes + kCacheLine - 1) / kCacheLine * kCacheLine;
-    return data;
+  if (count < 0 || count > (Index{1} << 56) / element_bytes) throw std::bad_alloc();
+  const Index bytes = count * element_bytes, whole_lines = round_up(bytes, kCacheLine);
+  total_bytes_ += whole_lines;
+  if (kKeepBlock && whole_lines <= kept.bytes - kept_in_use_) {
+    if (kept.data == nullptr) kept.data = allocate_block(kept.bytes);
+    return kept.data + std::exchange(kept_in_use_, kept_in_use_ + whole_lines);
   }
   // The first cache line of each block links it to the block before.
   char* block = allocate_block(kCacheLine + bytes);

@@ -7,6 +7,10 @@ namespace fcl {
 
 // Hands out uninitialised, cache-line-aligned memory and takes it all back when destroyed.
 // A thread has one at a time.
+//
+// Faulting in fresh pages costs as much as a tenth of a large call and more than all of a small
+// one, so each thread keeps one block for its next call. The system may reclaim most of it at any
+// time.
 class Workspace {
  public:
   Workspace();
@@ -14,14 +18,11 @@ class Workspace {
   Workspace(const Workspace&) = delete;
   Workspace& operator=(const Workspace&) = delete;
 
-  // Faulting in fresh pages costs more than a small call does, so each thread keeps this much.
-  static constexpr Index kRetainedBytes = Index{64} << 20;
-
   // Throws std::bad_alloc.
   void* allocate(Index count, Index element_bytes);
 
  private:
-  Index retained_in_use_;
+  Index kept_in_use_, total_bytes_;
   void* newest_block_;
 };
 
