@@ -1,5 +1,7 @@
 // Views a DLPack capsule as a NumPy array, several times faster than torch and NumPy do it. A small
 // call hands over a dozen tensors, and that would otherwise take longer than its arithmetic.
+#include "common/dlpack.h"
+
 #include <pybind11/numpy.h>
 
 #include <cstdint>
@@ -10,23 +12,6 @@ namespace py = pybind11;
 
 namespace fcl {
 namespace {
-
-// DLPack's DLTensor, with which a capsule's contents begin.
-struct Exported {
-  void* data;
-  std::int32_t device_type;
-  std::int32_t device_id;
-  std::int32_t rank;
-  std::uint8_t type_code;
-  std::uint8_t bits;
-  std::uint16_t lanes;
-  const std::int64_t* shape;
-  const std::int64_t* strides;  // In elements. Null means row-major.
-  std::uint64_t byte_offset;
-};
-
-enum DeviceType { kCpu = 1, kPinnedCpu = 3 };
-enum TypeCode { kInt = 0, kUInt = 1, kFloat = 2, kBool = 6 };
 
 template <class... Candidates>
 py::dtype dtype_of_width(const Exported& tensor) {

@@ -43,6 +43,12 @@ constexpr FCL_INLINE T max(T a, T b) {
   return a > b ? a : b;
 }
 
+#if defined(__AVX2__) && FCL_VECTOR_BYTES == 32
+// Against a constant, GCC would make a comparison and a blend of these.
+FCL_INLINE Floats min(Floats a, Floats b) { return __builtin_ia32_minps256(a, b); }
+FCL_INLINE Floats max(Floats a, Floats b) { return __builtin_ia32_maxps256(a, b); }
+#endif
+
 constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
 

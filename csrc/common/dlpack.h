@@ -1,0 +1,25 @@
+// The parts of DLPack, the format in which torch hands over tensors, that we read.
+#pragma once
+
+#include <cstdint>
+
+namespace fcl {
+
+// DLPack's DLTensor, with which a capsule's contents begin.
+struct Exported {
+  void* data;
+  std::int32_t device_type;
+  std::int32_t device_id;
+  std::int32_t rank;
+  std::uint8_t type_code;
+  std::uint8_t bits;
+  std::uint16_t lanes;
+  const std::int64_t* shape;
+  const std::int64_t* strides;  // In elements. Null means row-major.
+  std::uint64_t byte_offset;
+};
+
+enum DeviceType { kCpu = 1, kPinnedCpu = 3 };
+enum TypeCode { kInt = 0, kUInt = 1, kFloat = 2, kBool = 6 };
+
+}  // namespace fcl
