@@ -82,7 +82,7 @@ class Request {
   bool run(const Body& body) const {
     const py::gil_scoped_release release;
     const Kernels<T>& kernels = active_kernels<T>();
-    const Planner planner(structure, kernels.lanes, threads_);
+    const Planner planner(structure, kernels.lanes, std::is_same_v<T, float>, threads_);
     Workspace workspace;
     return planner.plan() && body(kernels, Call<T>{structure, scores_, *planner.plan(), workspace});
   }
@@ -103,7 +103,7 @@ bool with_request(const py::tuple& problem, Index threads, const Body& body) {
 template <class T>
 void check_saved(const Call<T>& call, Index given) {
   const Index size =
-      2 * call.structure.nodes * call.plan.rows * call.plan.row_size + call.structure.batch;
+      2 * call.structure.nodes * call.plan.rows * call.plan.row_size + call.structure.batch + 1;
   if (given != size) {
     throw py::value_error("saved: expected " + std::to_string(size) + " values, got " +
                           std::to_string(given));
@@ -118,6 +118,18 @@ T* output(T* array, Index size) {
 
 Index emissions_size(const Structure& structure) {
   return structure.batch * structure.nodes * structure.label_count;
+}
+
+template <class T>
+Scores<T> view_gradients(const Structure& structure, const py::tuple& gradients) {
+  const Scores<T> results = view_scores<T>(structure, gradients);
+  output(results.emissions, emissions_size(structure));
+  if (structure.tables != Tables::kShared) {
+    const Index tables = structure.tables == Tables::kPerEdge ? 1 : structure.batch;
+    output(results.transitions,
+           tables * structure.nodes * structure.label_count * structure.label_count);
+  }
+  return results;
 }
 
 bool forward(const py::tuple& problem, py::handle values, py::handle saved, Index threads) {
@@ -141,13 +153,7 @@ bool backward(const py::tuple& problem, py::handle saved, py::handle grad_values
     const Index size = size_of(saved, 0);
     const T* kept = data<const T>(saved, "saved", {size});
     const T* incoming = data<const T>(grad_values, "grad_values", {structure.batch});
-    const Scores<T> results = view_scores<T>(structure, gradients);
-    output(results.emissions, emissions_size(structure));
-    if (structure.tables != Tables::kShared) {
-      const Index tables = structure.tables == Tables::kPerEdge ? 1 : structure.batch;
-      output(results.transitions,
-             tables * structure.nodes * structure.label_count * structure.label_count);
-    }
+    const Scores<T> results = view_gradients<T>(structure, gradients);
     return request.run([&](const Kernels<T>& kernels, const Call<T>& call) {
       check_saved(call, size);
       return kernels.backward(call, kept, incoming, results);
@@ -162,6 +168,21 @@ bool marginals(const py::tuple& problem, py::handle result, Index threads) {
     T* found = data<T>(result, "result", {structure.batch, structure.nodes, structure.label_count});
     return request.run([&](const Kernels<T>& kernels, const Call<T>& call) {
       kernels.marginals(call, output(found, emissions_size(structure)));
+      return true;
+    });
+  });
+}
+
+bool marginals_backward(const py::tuple& problem, py::handle grad_marginals,
+                        const py::tuple& gradients, Index threads) {
+  return with_request(problem, threads, [&](const auto& request) {
+    using T = typename std::decay_t<decltype(request)>::Scalar;
+    const Structure& structure = request.structure;
+    const T* incoming = data<const T>(grad_marginals, "grad_marginals",
+                                      {structure.batch, structure.nodes, structure.label_count});
+    const Scores<T> results = view_gradients<T>(structure, gradients);
+    return request.run([&](const Kernels<T>& kernels, const Call<T>& call) {
+      kernels.marginals_backward(call, incoming, results);
       return true;
     });
   });
@@ -182,12 +203,14 @@ bool decode(const py::tuple& problem, py::handle result, Index threads) {
 }  // namespace tree_crf
 
 void bind_tree_crf(py::module_ module) {
-  module.attr("MOST_LABELS_FOR_SAMPLES_IN_LANES") = tree_crf::kMostLabelsForSamplesInLanes;
+  const auto& most = tree_crf::kMostLabelsForSamplesInLanes;
+  module.attr("MOST_LABELS_FOR_SAMPLES_IN_LANES") = py::make_tuple(most[0], most[1], most[2]);
   module.def("vector_bytes",
              [] { return tree_crf::active_kernels<float>().lanes * sizeof(float); });
   module.def("forward", tree_crf::forward);
   module.def("backward", tree_crf::backward);
   module.def("marginals", tree_crf::marginals);
+  module.def("marginals_backward", tree_crf::marginals_backward);
   module.def("decode", tree_crf::decode);
 }
 

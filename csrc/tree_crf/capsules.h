@@ -8,21 +8,10 @@
 #include <string>
 #include <type_traits>
 
+#include "common/dlpack.h"
 #include "common/view.h"
 
 namespace fcl::tree_crf {
-
-// DLPack's DLTensor, which leads what a capsule named "dltensor" points to.
-struct Exported {
-  char* data;
-  std::int32_t device_type, device_id;
-  std::int32_t rank;
-  std::uint8_t type_code, type_bits;
-  std::uint16_t type_lanes;
-  const Index* sizes;
-  const Index* strides;  // Null means dense.
-  std::uint64_t byte_offset;
-};
 
 inline const Exported& open_capsule(pybind11::handle capsule) {
   const void* pointer = PyCapsule_GetPointer(capsule.ptr(), "dltensor");
@@ -35,28 +24,27 @@ inline int rank(pybind11::handle capsule) {
   return capsule.is_none() ? 0 : open_capsule(capsule).rank;
 }
 inline Index size_of(pybind11::handle capsule, int axis) {
-  return axis < rank(capsule) ? open_capsule(capsule).sizes[axis] : 0;
+  return axis < rank(capsule) ? open_capsule(capsule).shape[axis] : 0;
 }
 
 template <class T>
 bool holds(pybind11::handle capsule) {
-  constexpr int code = std::is_floating_point_v<T> ? 2 : std::is_signed_v<T> ? 0 : 6;  // 6 is bool.
+  constexpr int code = std::is_floating_point_v<T> ? kFloat : std::is_signed_v<T> ? kInt : kBool;
   const Exported& array = open_capsule(capsule);
-  return array.type_code == code && array.type_bits == 8 * sizeof(T) && array.type_lanes == 1;
+  return array.type_code == code && array.bits == 8 * sizeof(T) && array.lanes == 1;
 }
 
 // The sizes must be positive.
 template <class T>
 T* data(pybind11::handle capsule, const char* name, std::initializer_list<Index> sizes) {
-  constexpr int kCpu = 1;
   const Exported& array = open_capsule(capsule);
   const auto address = reinterpret_cast<std::uintptr_t>(array.data) + array.byte_offset;
-  bool fits = holds<T>(capsule) && array.device_type == kCpu && array.data != nullptr &&
-              address % sizeof(T) == 0 && array.rank == int(sizes.size());
+  bool fits = holds<T>(capsule) && (array.device_type == kCpu || array.device_type == kPinnedCpu) &&
+              array.data != nullptr && address % sizeof(T) == 0 && array.rank == int(sizes.size());
   Index stride = 1;
   for (int axis = array.rank - 1; fits && axis >= 0; --axis) {
     const Index size = sizes.begin()[axis];
-    fits = array.sizes[axis] == size &&
+    fits = array.shape[axis] == size &&
            (size == 1 || !array.strides || array.strides[axis] == stride) &&
            !__builtin_mul_overflow(stride, size, &stride);
   }

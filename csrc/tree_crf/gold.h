@@ -1,76 +1,112 @@
 // The score of a sample's given labels, and its gradient.
 #pragma once
 
-#include "tree_crf/gradients.h"
+#include "tree_crf/jobs.h"
 
 namespace fcl::FCL_TARGET::crf {
 
 // Ordered, so that a batch is described by the largest among its samples.
 enum class Labels : std::uint8_t { kKnown, kSomeUnknown, kOutOfRange };
 
-inline Labels inspect_labels(const Structure& structure, Index sample) {
-  using Word = std::uint64_t;
-  const Index nodes = structure.nodes, size = structure.label_count;
-  const Index* labels = structure.labels + sample * nodes;
-  const std::uint8_t* mask = structure.mask ? structure.mask + sample * nodes : nullptr;
-  const Index* counts = structure.num_labels;
-  Word unknown = 0, wrong = 0;
-  for (Index node = 0; node < nodes; ++node) {
-    const Word outside = (Word(labels[node]) >= Word(counts ? counts[node] : size)) &
-                         (mask ? mask[node] != 0 : true);
-    unknown |= outside;
-    wrong |= outside & (labels[node] != kUnknownLabel);
-  }
-  return wrong ? Labels::kOutOfRange : unknown ? Labels::kSomeUnknown : Labels::kKnown;
-}
+// One sample's labels, tree and mask. Without a mask, the loops have few instructions left.
+template <bool Masked>
+class Gold {
+ public:
+  Gold(const Structure& structure, Index sample)
+      : structure_(structure),
+        sample_(sample),
+        labels_(structure.labels + sample * structure.nodes),
+        parents_(structure.parents + (structure.own_trees ? sample * structure.nodes : 0)),
+        mask_(Masked ? structure.mask + sample * structure.nodes : nullptr) {}
 
-// For each node of a sample whose labels are known, calls on_edge(emission, transition) or
-// on_root(emission, start) with the places of its scores.
-template <class OnEdge, class OnRoot>
-FCL_INLINE void for_each_gold_score(const Structure& structure, Index sample, const OnEdge& on_edge,
-                                    const OnRoot& on_root) {
-  const Index nodes = structure.nodes, size = structure.label_count;
-  const Index* labels = structure.labels + sample * nodes;
-  const Index* parents = structure.parents + (structure.own_trees ? sample * nodes : 0);
-  const std::uint8_t* mask = structure.mask ? structure.mask + sample * nodes : nullptr;
-  const Index table_stride = table_offset(structure, 0, 1);
-  Index emissions = sample * nodes * size, table = table_offset(structure, sample, 0);
-  for (Index node = 0; node < nodes; ++node, emissions += size, table += table_stride) {
-    if (mask && !mask[node]) continue;
-    const Index label = labels[node], parent = parents[node];
-    if (parent >= 0 && (!mask || mask[parent])) {
-      on_edge(emissions + label, table + labels[parent] * size + label);
+  Labels inspect() const {
+    const Index nodes = structure_.nodes, size = structure_.label_count;
+    const Index* counts = structure_.num_labels;
+    const auto outside = [&](Index node, Index count) FCL_LAMBDA {
+      using Word = std::uint64_t;
+      const Word label = labels_[node];  // Sign bits, because SSE cannot compare 64-bit integers.
+      return Word(present(node)) & (label | (Word(count - 1) - label)) >> 63;
+    };
+    std::uint64_t unusual = 0;
+    if (counts) {
+      for (Index node = 0; node < nodes; ++node) unusual |= outside(node, counts[node]);
     } else {
-      on_root(emissions + label, (structure.start_per_node ? node * size : 0) + label);
+      for (Index node = 0; node < nodes; ++node) unusual |= outside(node, size);
+    }
+    if (!unusual) return Labels::kKnown;
+    for (Index node = 0; node < nodes; ++node) {
+      if (outside(node, counts ? counts[node] : size) && labels_[node] != kUnknownLabel) {
+        return Labels::kOutOfRange;
+      }
+    }
+    return Labels::kSomeUnknown;
+  }
+
+  // The rest is for known labels.
+  template <class T>
+  double score(const Scores<const T> scores) const {
+    double of_nodes = 0, of_edges = 0;
+    for_each_score([&](Index at) FCL_LAMBDA { of_nodes += scores.emissions[at]; },
+                   [&](Index at) FCL_LAMBDA { of_edges += scores.transitions[at]; },
+                   [&](Index at) FCL_LAMBDA { of_edges += scores.start ? scores.start[at] : 0; });
+    return of_nodes + of_edges;
+  }
+
+  template <class T>
+  void add_gradient(T scale, T* of_emissions, const TableGradient<T> of_table) const {
+    const auto add = [&](auto* totals) FCL_LAMBDA {
+      for_each_score([&](Index at) FCL_LAMBDA { of_emissions[at] += scale; },
+                     [&](Index at) FCL_LAMBDA {
+                       if (totals) totals[at] += scale;
+                     },
+                     [](Index) FCL_LAMBDA {});
+    };
+    of_table.totals ? add(of_table.totals) : add(of_table.in_place);
+  }
+
+ private:
+  FCL_INLINE bool present(Index node) const { return !Masked || mask_[node]; }
+
+  template <class Emission, class Transition, class Start>
+  FCL_INLINE void for_each_score(const Emission& emission, const Transition& transition,
+                                 const Start& start) const {
+    const Index nodes = structure_.nodes, size = structure_.label_count;
+    const Index table_stride = table_offset(structure_, 0, 1);
+    Index row = sample_ * nodes * size, table = table_offset(structure_, sample_, 0);
+    for (Index node = 0; node < nodes; ++node, row += size, table += table_stride) {
+      if (!present(node)) continue;
+      const Index label = labels_[node], parent = parents_[node];
+      emission(row + label);
+      if (__builtin_expect(parent >= 0 && present(parent), true)) {
+        transition(table + labels_[parent] * size + label);
+      } else {
+        start((structure_.start_per_node ? node * size : 0) + label);
+      }
     }
   }
-}
 
-template <class T>
-double gold_score(const Call<T>& call, Index sample) {
-  const Scores<const T> scores = call.scores;
-  double total = 0;
-  for_each_gold_score(
-      call.structure, sample,
-      [&](Index emission, Index transition) FCL_LAMBDA {
-        total += double(scores.emissions[emission]) + scores.transitions[transition];
-      },
-      [&](Index emission, Index start) FCL_LAMBDA {
-        total += double(scores.emissions[emission]) + (scores.start ? scores.start[start] : 0);
-      });
-  return total;
-}
+  const Structure& structure_;
+  const Index sample_;
+  const Index* const labels_;
+  const Index* const parents_;
+  const std::uint8_t* const mask_;
+};
 
-template <class T>
-void add_gold_gradient(const Structure& structure, Index sample, T scale, T* grad_emissions,
-                       const TableGradient<T> grad_table) {
-  for_each_gold_score(
-      structure, sample,
-      [&](Index emission, Index transition) FCL_LAMBDA {
-        grad_emissions[emission] += scale;
-        grad_table.add(transition, scale);
-      },
-      [&](Index emission, Index) FCL_LAMBDA { grad_emissions[emission] += scale; });
+// Calls body(gold, sample, job) on the samples whose labels are all known.
+template <class T, class Body>
+Labels for_each_known_sample(const Call<T>& call, Index jobs, const Body& body) {
+  const Structure& structure = call.structure;
+  Labels* states = allocate<Labels>(call.workspace, structure.batch);
+  for_each_by_job(structure.batch, jobs, [&](Index sample, Index job) {
+    const auto run = [&](const auto gold) {
+      states[sample] = gold.inspect();
+      if (states[sample] == Labels::kKnown) body(gold, sample, job);
+    };
+    structure.mask ? run(Gold<true>(structure, sample)) : run(Gold<false>(structure, sample));
+  });
+  Labels worst = Labels::kKnown;
+  for (Index sample = 0; sample < structure.batch; ++sample) worst = max(worst, states[sample]);
+  return worst;
 }
 
 }  // namespace fcl::FCL_TARGET::crf

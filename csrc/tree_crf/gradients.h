@@ -11,14 +11,58 @@ struct TableGradient {
   double* totals;
   T* in_place;
   bool clear_each;  // Must each edge's table in `in_place` be cleared at its step?
+};
 
-  FCL_INLINE void add(Index at, double value) const {
-    if (totals) {
-      totals[at] += value;
-    } else if (in_place) {
-      in_place[at] += T(value);
+// Adds the marginals of pairs under the table at hand to a job's gradient.
+template <class T>
+class PairSums {
+ public:
+  PairSums(const Call<T>& call, const Table<T>& table, TableGradient<T> gradient)
+      : transitions_(call.scores.transitions),
+        table_(table),
+        gradient_(gradient),
+        pairs_(gradient.in_place ? allocate<T>(call.workspace, table.size * table.stride)
+                                 : nullptr) {}
+
+  FCL_INLINE void begin_step(const Step& step) const {
+    const Index size = table_.size * table_.size;
+    if (gradient_.clear_each) clear(gradient_.in_place + step.node * size, size);
+  }
+
+  // Adds ratios[p] * table weight[p][k] * weights[k] for `count` rows.
+  template <class Layout>
+  void add(const Layout& layout, const T* ratios, const T* weights, Index count,
+           Index stride) const {
+    if (count == 0 || !pairs_) return;
+    layout.pair(table_, ratios, weights, pairs_, count, stride);
+    gradient_.totals ? add_weighted(gradient_.totals) : add_weighted(gradient_.in_place);
+  }
+
+  void add_one(Index entry, double value) const {
+    entry += table_.scores - transitions_;
+    if (gradient_.totals) {
+      gradient_.totals[entry] += value;
+    } else if (gradient_.in_place) {
+      gradient_.in_place[entry] += T(value);
     }
   }
+
+ private:
+  template <class Total>
+  void add_weighted(Total* __restrict totals) const {
+    const Index size = table_.size;
+    totals += table_.scores - transitions_;
+    for (Index parent = 0; parent < size; ++parent, totals += size) {
+      const T* pairs = pairs_ + parent * table_.stride;
+      const T* weights = table_.weights + parent * table_.stride;
+      for (Index label = 0; label < size; ++label) totals[label] += pairs[label] * weights[label];
+    }
+  }
+
+  const T* const transitions_;
+  const Table<T>& table_;
+  const TableGradient<T> gradient_;
+  T* const pairs_;
 };
 
 // Collects the transitions' gradient from the jobs.

@@ -6,6 +6,7 @@
 #include "common/parallel.h"
 #include "tree_crf/backtrack.h"
 #include "tree_crf/downward.h"
+#include "tree_crf/rewards.h"
 #include "tree_crf/upward.h"
 
 namespace fcl::FCL_TARGET::crf {
@@ -42,6 +43,15 @@ void for_each_block(const Plan& plan, bool upward, const Body& body) {
   if (plan.by_subtree && upward) run(&plan.trunk, 1, 1);
 }
 
+// Makes a pass for each job, here where allocation may throw, and then runs them.
+template <class T, class Job, class Make>
+void run_jobs(const Call<T>& call, bool upward, void (Job::*run)(const Block&), const Make& make) {
+  Job* jobs = allocate<Job>(call.workspace, call.plan.jobs);
+  for (Index job = 0; job < call.plan.jobs; ++job) new (jobs + job) Job(make(job));
+  for_each_block(call.plan, upward,
+                 [&](const Block& block, Index job) { (jobs[job].*run)(block); });
+}
+
 template <class Type>
 struct Tag {
   using type = Type;
@@ -49,18 +59,16 @@ struct Tag {
 
 template <class T, class Body>
 void with_layout(const Call<T>& call, const Body& body) {
-  if (!call.plan.samples_in_lanes) return body(Tag<LabelsInLanes<T>>{});
   if constexpr (std::is_same_v<T, float>) {
-    // With binary labels, the loops over a row would cost more than their contents.
-    if (call.structure.label_count == 2) return body(Tag<SamplesInLanes<T, 2>>{});
+    if (call.plan.samples_in_lanes) return body(Tag<SamplesInLanes<T>>{});
   }
-  body(Tag<SamplesInLanes<T>>{});
+  body(Tag<LabelsInLanes<T>>{});
 }
 
-// The batch, with the spare lanes of its last row.
+// The batch, with the spare lanes of its last rows.
 template <class T>
 Index padded_batch(const Call<T>& call) {
-  return round_up(call.structure.batch, kLanesOf<T>);
+  return round_up(call.structure.batch, 32);
 }
 
 template <class T>
@@ -76,11 +84,8 @@ double* run_upward(const Call<T>& call, bool clamp, Messages<T> messages) {
   double* totals = allocate_zeros<double>(call.workspace, padded_batch(call) + plan.jobs * stride);
   with_layout(call, [&](auto layout) {
     using Job = Upward<typename decltype(layout)::type, Semiring>;
-    Job* jobs = allocate<Job>(call.workspace, plan.jobs);
-    for (Index job = 0; job < plan.jobs; ++job) {
-      new (jobs + job) Job(call, clamp, messages, totals + job * stride);
-    }
-    for_each_block(plan, true, [&](const Block& block, Index job) { jobs[job].run(block); });
+    run_jobs(call, true, &Job::run,
+             [&](Index job) { return Job(call, clamp, messages, totals + job * stride); });
   });
   for (Index sample = 0; sample < call.structure.batch; ++sample) {
     for (Index job = 1; stride && job < plan.jobs; ++job) {
@@ -91,22 +96,37 @@ double* run_upward(const Call<T>& call, bool clamp, Messages<T> messages) {
   return totals;
 }
 
+// No step visits the absent nodes of trees that samples have to themselves.
+template <class T>
+void clear_unvisited(const Structure& structure, T* by_label) {
+  if (structure.own_trees && structure.mask) {
+    clear(by_label, structure.batch * structure.nodes * structure.label_count);
+  }
+}
+
 // `gradients` has an entry per job, or is null.
 template <class T>
 void run_downward(const Call<T>& call, bool clamp, Messages<const T> messages, const T* scales,
                   T* marginals, const TableGradient<T>* gradients) {
-  const Structure& structure = call.structure;
-  if (structure.own_trees && structure.mask) {  // No step visits their absent nodes.
-    clear(marginals, structure.batch * structure.nodes * structure.label_count);
-  }
+  clear_unvisited(call.structure, marginals);
   with_layout(call, [&](auto layout) {
     using Job = Downward<typename decltype(layout)::type>;
-    Job* jobs = allocate<Job>(call.workspace, call.plan.jobs);
-    for (Index job = 0; job < call.plan.jobs; ++job) {
-      new (jobs + job) Job(call, clamp, messages, scales, marginals,
-                           gradients ? gradients[job] : TableGradient<T>{});
-    }
-    for_each_block(call.plan, false, [&](const Block& block, Index job) { jobs[job].run(block); });
+    run_jobs(call, false, &Job::run, [&](Index job) {
+      return Job(call, clamp, messages, scales, marginals,
+                 gradients ? gradients[job] : TableGradient<T>{});
+    });
+  });
+}
+
+template <class T>
+void run_rewards(const Call<T>& call, RewardInputs<T> inputs, T* result,
+                 const TableGradient<T>* gradients) {
+  clear_unvisited(call.structure, result);
+  with_layout(call, [&](auto layout) {
+    using Job = Rewards<typename decltype(layout)::type>;
+    run_jobs(call, true, &Job::go_up, [&](Index) { return Job(call, inputs, nullptr, {}); });
+    run_jobs(call, false, &Job::go_down,
+             [&](Index job) { return Job(call, inputs, result, gradients[job]); });
   });
 }
 

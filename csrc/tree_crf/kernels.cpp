@@ -1,4 +1,5 @@
 // The tree CRF's entry points, compiled once per target.
+#include "tree_crf/binary.h"
 #include "tree_crf/gold.h"
 #include "tree_crf/jobs.h"
 
@@ -11,71 +12,87 @@ Messages<T> allocate_messages(const Call<T>& call) {
   return {planes, planes + plane_size(call)};
 }
 
-template <class T>
-Labels inspect_batch(const Call<T>& call) {
-  const Structure& structure = call.structure;
-  Labels* states = allocate<Labels>(call.workspace, structure.batch);
-  for_each_by_job(structure.batch, call.plan.jobs,
-                  [&](Index sample, Index) { states[sample] = inspect_labels(structure, sample); });
-  Labels worst = Labels::kKnown;
-  for (Index sample = 0; sample < structure.batch; ++sample) worst = max(worst, states[sample]);
-  return worst;
-}
-
 // An impossible sample adds to no gradient, and NaN spreads over its own sample.
 template <class T>
 T scale_for(double value, T scale) {
   return __builtin_isfinite(value) ? scale : __builtin_isinf(value) ? 0 : kNaN<T>;
 }
 
+// Calls body(binary) if the problem suits that, and returns whether it has done the work.
+template <class T, class Body>
+bool try_binary(const Call<T>& call, bool sums, const Body& body) {
+  if constexpr (std::is_same_v<T, float>) {
+    if (Binary::suits(call)) return body(Binary(call, sums));
+  }
+  return false;
+}
+
 // The loss is the log-partition less that of the labellings which agree with the given labels.
-// Where all are known, there is only one.
+// Where all are known, there is only one. Returns null if a label is out of range.
 template <class T>
-bool forward(const Call<T>& call, T* values, T* saved) {
+const double* find_values(const Call<T>& call, T* saved) {
   const Index batch = call.structure.batch, plane = plane_size(call);
   T* incoming = saved ? saved : allocate<T>(call.workspace, plane);
   double* gold = nullptr;
   if (call.structure.labels) {
-    const Labels labels = inspect_batch(call);
-    if (labels == Labels::kOutOfRange) return false;
+    gold = allocate<double>(call.workspace, batch);
+    const Labels labels = for_each_known_sample(
+        call, call.plan.jobs,
+        [&](const auto& known, Index sample, Index) { gold[sample] = known.score(call.scores); });
+    if (labels == Labels::kOutOfRange) return nullptr;
     if (labels == Labels::kSomeUnknown) {
       gold = run_upward<SumProduct>(call, true, {incoming, nullptr});
-    } else {
-      gold = allocate<double>(call.workspace, batch);
-      for_each_by_job(batch, call.plan.jobs,
-                      [&](Index sample, Index) { gold[sample] = gold_score(call, sample); });
     }
   }
-  const double* totals =
-      run_upward<SumProduct>(call, false, {incoming, saved ? saved + plane : nullptr});
+  double* totals = run_upward<SumProduct>(call, false, {incoming, saved ? saved + plane : nullptr});
+  for (Index sample = 0; gold && sample < batch; ++sample) {
+    totals[sample] =
+        __builtin_isinf(totals[sample]) ? kInfinity<double> : totals[sample] - gold[sample];
+  }
+  return totals;
+}
+
+template <class T>
+bool forward(const Call<T>& call, T* values, T* saved) {
+  const Index batch = call.structure.batch;
+  const double* found = nullptr;
+  const bool is_binary = try_binary(call, true, [&](auto binary) {
+    double* totals = allocate<double>(call.workspace, padded_batch(call));
+    found = totals;
+    return binary.forward(totals, saved ? saved : allocate<T>(call.workspace, binary.saved_size()));
+  });
+  if (!is_binary && !(found = find_values(call, saved))) return false;
   for (Index sample = 0; sample < batch; ++sample) {
-    double value = totals[sample];
-    if (gold && !__builtin_isnan(value)) {
-      // Rounding must not make the loss negative.
-      value = __builtin_isinf(value) ? kInfinity<double> : max(0.0, value - gold[sample]);
-    }
-    values[sample] = T(value);
-    if (saved) saved[2 * plane + sample] = T(value);
+    // Rounding must not make a loss negative.
+    values[sample] = T(call.structure.labels ? max(0.0, found[sample]) : found[sample]);
+  }
+  if (saved) {
+    __builtin_memcpy(saved + 2 * plane_size(call), values, batch * sizeof(T));
+    saved[2 * plane_size(call) + batch] = is_binary;
   }
   return true;
 }
 
+// Returns false if a label is out of range.
 template <class T>
-bool backward(const Call<T>& call, const T* saved, const T* grad_values, Scores<T> gradients) {
+bool find_gradients(const Call<T>& call, const T* saved, T* scales, T* of_emissions,
+                    TableGradients<T>& tables) {
   const Structure& structure = call.structure;
-  const Index batch = structure.batch, plane = plane_size(call);
-  const Labels labels = structure.labels ? inspect_batch(call) : Labels::kKnown;
-  if (labels == Labels::kOutOfRange) return false;
-
-  T* scales = allocate_zeros<T>(call.workspace, padded_batch(call));
-  for (Index sample = 0; sample < batch; ++sample) {
-    scales[sample] = scale_for(saved[2 * plane + sample], grad_values[sample]);
-  }
-  TableGradients<T> tables(call, gradients.transitions);
-  run_downward(call, false, {saved, saved + plane}, scales, gradients.emissions, tables.by_job());
+  const Index batch = structure.batch;
+  run_downward(call, false, {saved, saved + plane_size(call)}, scales, of_emissions,
+               tables.by_job());
   tables.stop_clearing();
 
-  for (Index sample = 0; sample < batch; ++sample) scales[sample] = -scales[sample];
+  Labels labels = Labels::kKnown;
+  if (structure.labels) {
+    for (Index sample = 0; sample < batch; ++sample) scales[sample] = -scales[sample];
+    labels = for_each_known_sample(
+        call, tables.jobs_by_sample(), [&](const auto& known, Index sample, Index job) {
+          known.add_gradient(scales[sample], of_emissions, tables.by_job()[job]);
+          scales[sample] = 0;  // The clamped pass is for the others.
+        });
+  }
+  if (labels == Labels::kOutOfRange) return false;
   if (labels == Labels::kSomeUnknown) {
     const Index size = batch * structure.nodes * structure.label_count;
     const Messages<T> messages = allocate_messages(call);
@@ -83,20 +100,32 @@ bool backward(const Call<T>& call, const T* saved, const T* grad_values, Scores<
     run_upward<SumProduct>(call, true, messages);
     run_downward(call, true, {messages.incoming, messages.sums}, scales, marginals,
                  tables.by_job());
-    for (Index at = 0; at < size; ++at) gradients.emissions[at] += marginals[at];
-  } else if (structure.labels) {
-    for_each_by_job(batch, tables.jobs_by_sample(), [&](Index sample, Index job) {
-      add_gold_gradient(structure, sample, scales[sample], gradients.emissions,
-                        tables.by_job()[job]);
-    });
+    for (Index at = 0; at < size; ++at) of_emissions[at] += marginals[at];
   }
+  return true;
+}
+
+template <class T>
+bool backward(const Call<T>& call, const T* saved, const T* grad_values, Scores<T> gradients) {
+  const Index batch = call.structure.batch;
+  const T* values = saved + 2 * plane_size(call);
+  T* scales = allocate_zeros<T>(call.workspace, padded_batch(call));
+  for (Index sample = 0; sample < batch; ++sample) {
+    scales[sample] = scale_for(values[sample], grad_values[sample]);
+  }
+  TableGradients<T> tables(call, gradients.transitions);
+  const bool is_binary =
+      values[batch] != 0 && try_binary(call, true, [&](auto binary) {
+        return binary.backward(saved, scales, gradients.emissions, tables.by_job());
+      });
+  if (!is_binary && !find_gradients(call, saved, scales, gradients.emissions, tables)) return false;
   tables.finish();
   if (gradients.start) find_start_gradient(call, gradients);
   return true;
 }
 
 template <class T>
-void marginals(const Call<T>& call, T* result) {
+Messages<const T> find_marginals(const Call<T>& call, T* result) {
   const Messages<T> messages = allocate_messages(call);
   const double* totals = run_upward<SumProduct>(call, false, messages);
   T* scales = allocate_zeros<T>(call.workspace, padded_batch(call));
@@ -104,10 +133,38 @@ void marginals(const Call<T>& call, T* result) {
     scales[sample] = scale_for(totals[sample], T(1));
   }
   run_downward<T>(call, false, {messages.incoming, messages.sums}, scales, result, nullptr);
+  return {messages.incoming, messages.sums};
+}
+
+template <class T>
+void marginals(const Call<T>& call, T* result) {
+  const bool is_binary = try_binary(call, true, [&](auto binary) {
+    T* saved = allocate<T>(call.workspace, binary.saved_size());
+    T* scales = allocate<T>(call.workspace, padded_batch(call));
+    for (Index sample = 0; sample < padded_batch(call); ++sample) scales[sample] = 1;
+    return binary.forward(allocate<double>(call.workspace, padded_batch(call)), saved) &&
+           binary.backward(saved, scales, result, nullptr);
+  });
+  if (!is_binary) find_marginals(call, result);
+}
+
+template <class T>
+void marginals_backward(const Call<T>& call, const T* grad_marginals, Scores<T> gradients) {
+  const Structure& structure = call.structure;
+  T* marginals =
+      allocate<T>(call.workspace, structure.batch * structure.nodes * structure.label_count);
+  const RewardInputs<T> inputs{find_marginals(call, marginals), marginals, grad_marginals,
+                               allocate_zeros<T>(call.workspace, plane_size(call)),
+                               allocate<T>(call.workspace, plane_size(call))};
+  TableGradients<T> tables(call, gradients.transitions);
+  run_rewards(call, inputs, gradients.emissions, tables.by_job());
+  tables.finish();
+  if (gradients.start) find_start_gradient(call, gradients);
 }
 
 template <class T>
 void decode(const Call<T>& call, Index* labels) {
+  if (try_binary(call, false, [&](auto binary) { return binary.decode(labels); })) return;
   const Index batch = call.structure.batch, nodes = call.structure.nodes;
   const auto give_none = [&](Index first_sample, Index samples) {
     for (Index at = 0; at < samples * nodes; ++at) labels[first_sample * nodes + at] = -1;
@@ -123,7 +180,9 @@ void decode(const Call<T>& call, Index* labels) {
 
 }  // namespace
 
-extern const Kernels<float> kFloatKernels{kLanesOf<float>, forward, backward, marginals, decode};
-extern const Kernels<double> kDoubleKernels{kLanesOf<double>, forward, backward, marginals, decode};
+extern const Kernels<float> kFloatKernels{kLanesOf<float>,    forward, backward, marginals,
+                                          marginals_backward, decode};
+extern const Kernels<double> kDoubleKernels{kLanesOf<double>,   forward, backward, marginals,
+                                            marginals_backward, decode};
 
 }  // namespace fcl::FCL_TARGET::crf

@@ -1,7 +1,7 @@
 // Vector arithmetic for the tree CRF. Include it only from kernels.cpp, like the headers on top.
 #pragma once
 
-#include "common/exponential.h"
+#include "common/simd.h"
 #include "tree_crf/problem.h"
 
 namespace fcl::FCL_TARGET::crf {
@@ -10,6 +10,8 @@ using namespace fcl::tree_crf;
 
 template <class T>
 constexpr T kInfinity = T(__builtin_inf());
+template <class T>
+constexpr T kLargestFinite = T(sizeof(T) == 4 ? __FLT_MAX__ : __DBL_MAX__);
 template <class T>
 constexpr T kNaN = T(__builtin_nan(""));
 
@@ -59,6 +61,12 @@ FCL_INLINE V across_lanes(V values, Combine combine) {
 constexpr auto kLargest = [](auto a, auto b) FCL_LAMBDA { return max(a, b); };
 constexpr auto kSmallest = [](auto a, auto b) FCL_LAMBDA { return min(a, b); };
 constexpr auto kSum = [](auto a, auto b) FCL_LAMBDA { return a + b; };
+
+// A maximum of these is +inf if any value is NaN, which is how a sample's total learns of it.
+template <class V>
+FCL_INLINE V nan_to_infinity(V values) {
+  return min(values, broadcast(kInfinity<ScalarOf<V>>));
+}
 
 template <class Mask>
 FCL_INLINE bool any(Mask mask) {
@@ -113,36 +121,9 @@ FCL_INLINE void transpose_square(const Source& source, const Destination& destin
   }
 }
 
-// Exactly zero where the result would not be a normal number.
-template <class V>
-FCL_INLINE V exponential(V x) {
-  const Exponential<V> parts = split_exp(x);
-  return x < -kExpLimit<ScalarOf<V>> ? V{} : parts.scale * parts.excess + parts.scale;
-}
-
-// For positive normal numbers.
-template <class V>
-FCL_INLINE V logarithm(V x) {
-  using T = ScalarOf<V>;
-  constexpr bool single = sizeof(T) == 4;
-  using Word = std::conditional_t<single, std::uint32_t, std::uint64_t>;
-  using Bits = Vector<Word>;
-  constexpr int mantissa_bits = single ? 23 : 52, terms = single ? 5 : 10;
-  constexpr T integer_unit = T(Word(1) << mantissa_bits);
-
-  // x = 2^exponent * fraction, with the fraction between sqrt(1/2) and sqrt(2).
-  const Bits lowest = Bits(broadcast(T(0.70710678118654752)));
-  const Bits shifted = Bits(x) + (Bits(broadcast(T(1))) - lowest);
-  const V fraction = V((shifted & ((Word(1) << mantissa_bits) - 1)) + lowest);
-  const V exponent = V((shifted >> mantissa_bits) | Bits(broadcast(integer_unit))) -
-                     (integer_unit + (single ? 127 : 1023));
-  // log(fraction) = 2 atanh(ratio).
-  const V ratio = (fraction - 1) / (fraction + 1), square = ratio * ratio;
-  V series = broadcast(T(2.0 / (2 * terms - 1)));
-  unroll<terms - 1>([&](auto term) FCL_LAMBDA {
-    series = series * square + T(2.0 / (2 * (terms - decltype(term){}) - 3));
-  });
-  return exponent * T(0.69314718055994531) + series * ratio;
+template <class T>
+FCL_INLINE void prefetch(const T* values, Index count) {
+  for (Index at = 0; at < count; at += 64 / sizeof(T)) __builtin_prefetch(values + at);
 }
 
 }  // namespace fcl::FCL_TARGET::crf

@@ -1,7 +1,6 @@
 // The two ways to lay a row out in vectors. The passes are written once, for either.
 //
-// A row is `width()` vectors. `Samples` has a bit for each of the row's samples. A layout with a
-// nonzero Width knows its width at compile time, so that the loops over a short row unroll.
+// A row is `width()` vectors. `Samples` has a bit for each of the row's samples.
 #pragma once
 
 #include "tree_crf/table.h"
@@ -27,7 +26,7 @@ FCL_INLINE Range label_range(const Structure& structure, bool clamp, Index sampl
 }
 
 // One sample a row, for any problem. It reads and writes the caller's arrays in place.
-template <class T, int Width = 0>
+template <class T>
 class LabelsInLanes {
  public:
   using Scalar = T;
@@ -42,9 +41,17 @@ class LabelsInLanes {
         size_(structure_.batch * structure_.nodes * structure_.label_count),
         emissions_(call.scores.emissions),
         output_(output),
-        buffer_(allocate<T>(call.workspace, call.plan.row_size)) {}
+        buffer_(allocate<T>(call.workspace, call.plan.row_size)),
+        caps_(allocate<T>(call.workspace, call.plan.row_size)),
+        // Rows that start before this may be read whole, running on into the next.
+        whole_rows_end_(size_ - call.plan.row_size),
+        unrestricted_(!clamp && !structure_.num_labels) {
+    for (Index at = 0; at < call.plan.row_size; ++at) {
+      caps_[at] = at < structure_.label_count ? kInfinity<T> : -kInfinity<T>;
+    }
+  }
 
-  FCL_INLINE Index width() const { return Width ? Width : width_; }
+  FCL_INLINE Index width() const { return width_; }
   static FCL_INLINE Index offset(Index label, int) { return label; }
   static FCL_INLINE V labels(Index vector) { return lane_numbers<T>() + T(vector * kLanes); }
 
@@ -68,11 +75,13 @@ class LabelsInLanes {
     }
   }
 
-  // A vector of the table's row for each sample's parent label, or zeros for a label of -1.
-  static FCL_INLINE V table_row(const T* table, const T* limit, Index size, V parent_labels,
-                                Index vector) {
-    const Index parent = Index(parent_labels[0]), at = vector * kLanes;
-    return parent < 0 ? V{} : load_padded(table + parent * size + at, size - at, limit);
+  // Adds the table's row for each sample's parent label to `row`. A label of -1 adds nothing.
+  static FCL_INLINE void add_table_row(const T* table, const T* limit, Index size,
+                                       const T* parent_labels, T* row) {
+    const Index parent = Index(*parent_labels);
+    for (Index at = 0; parent >= 0 && at < size; at += kLanes) {
+      store(row + at, load(row + at) + load_padded(table + parent * size + at, size - at, limit));
+    }
   }
 
   void begin_block(const Block&) {}
@@ -82,11 +91,25 @@ class LabelsInLanes {
     return !structure_.mask || structure_.mask[row * structure_.nodes + node];
   }
 
+  FCL_INLINE void prefetch_node(Index row, Index node) const {
+    prefetch(emissions_ + place(row, node), structure_.label_count);
+    if (output_) prefetch(output_ + place(row, node), structure_.label_count);
+  }
+
+  // Mostly saves the copy that `emissions` makes. The row's vectors must then go through `pad`.
+  FCL_INLINE const T* unpadded_emissions(Index row, Index node) const {
+    const Index at = place(row, node);
+    return unrestricted_ & (at <= whole_rows_end_) ? emissions_ + at : emissions(row, node);
+  }
+
+  // Also turns NaN into +inf.
+  FCL_INLINE V pad(V values, Index at) const { return min(values, load(caps_ + at)); }
+
   // Valid until the next call.
-  FCL_INLINE const T* emissions(Index row, Index node) const {
+  __attribute__((noinline)) const T* emissions(Index row, Index node) const {
     const Index size = structure_.label_count;
     const T* source = emissions_ + place(row, node);
-    if (size == width() * kLanes && !clamp_ && !structure_.num_labels) return source;
+    if (size == width() * kLanes && unrestricted_) return source;
     const Range range = label_range(structure_, clamp_, row, node);
     for (Index vector = 0; vector < width(); ++vector) {
       const Index at = vector * kLanes;
@@ -149,12 +172,14 @@ class LabelsInLanes {
   const Index width_, size_;
   const T* const emissions_;
   T* const output_;
-  T* const buffer_;
+  T *const buffer_, *const caps_;
+  const Index whole_rows_end_;
+  const bool unrestricted_;
 };
 
 // A vector's count of samples a row, for few labels and one tree. It transposes a block's
 // emissions, and a node's marginals then take the place of its emissions.
-template <class T, int Width = 0>
+template <class T>
 class SamplesInLanes {
  public:
   using Scalar = T;
@@ -172,7 +197,7 @@ class SamplesInLanes {
         present_(
             allocate<Samples>(call.workspace, block_rows_ + structure_.nodes * present_stride_)) {}
 
-  FCL_INLINE Index width() const { return Width ? Width : structure_.label_count; }
+  FCL_INLINE Index width() const { return structure_.label_count; }
   static FCL_INLINE Index offset(Index label, int lane) { return label * kLanes + lane; }
   static FCL_INLINE V labels(Index vector) { return broadcast(T(vector)); }
 
@@ -200,16 +225,33 @@ class SamplesInLanes {
     }
   }
 
-  static FCL_INLINE V table_row(const T* table, const T*, Index size, V parent_labels,
-                                Index label) {
-    V values{};
-    for (Index parent = 0; parent < size; ++parent) {
-      values = parent_labels == T(parent) ? broadcast(table[parent * size + label]) : values;
+  static FCL_INLINE void add_table_row(const T* table, const T* limit, Index size,
+                                       const T* parent_labels, T* row) {
+    const V parents = load(parent_labels);
+    if (size <= 4) {
+      for (Index label = 0; label < size; ++label, row += kLanes) {
+        V scores{};
+        for (Index parent = 0; parent < size; ++parent) {
+          scores = parents == T(parent) ? broadcast(table[parent * size + label]) : scores;
+        }
+        store(row, load(row) + scores);
+      }
+      return;
     }
-    return values;
+    for (Index first = 0; first < size; first += kLanes) {
+      V scores[kLanes];
+      unroll<kLanes>([&](auto lane) FCL_LAMBDA {
+        const T* source = table + max<Index>(Index(parent_labels[lane]), 0) * size + first;
+        scores[lane] = load_padded(source, limit - source, limit);
+      });
+      transpose(scores);
+      for (Index label = 0; label < min<Index>(kLanes, size - first); ++label, row += kLanes) {
+        store(row, load(row) + (parents < 0 ? V{} : scores[label]));
+      }
+    }
   }
 
-  void begin_block(const Block& block) {
+  __attribute__((noinline)) void begin_block(const Block& block) {
     first_row_ = block.first_row;
     for (Index row = block.first_row; row < block.end_row; ++row) {
       transpose_row<true>(row, emissions_);
@@ -240,9 +282,18 @@ class SamplesInLanes {
     return present_[node * present_stride_ + row - first_row_];
   }
 
+  FCL_INLINE void prefetch_node(Index row, Index node) const {
+    prefetch(emissions(row, node), width() * kLanes);
+  }
+
   FCL_INLINE T* emissions(Index row, Index node) const {
     return packed_ + (node * block_rows_ + row - first_row_) * width() * kLanes;
   }
+
+  FCL_INLINE const T* unpadded_emissions(Index row, Index node) const {
+    return emissions(row, node);
+  }
+  static FCL_INLINE V pad(V values, Index) { return values; }
 
   FCL_INLINE V marginal(Index row, Index node, Index label) const {
     return load(emissions(row, node) + label * kLanes);
@@ -281,13 +332,8 @@ class SamplesInLanes {
   template <class Semiring>
   FCL_INLINE void send(Matrix<const T> table, const T* rows, T* results, Index count,
                        Index stride) const {
-    const Product<T> product{
-        table, {rows, kLanes, stride}, {results, kLanes, stride}, width(), width(), count};
-    if constexpr (Width > 0) {
-      multiply_columns<Semiring, Width, 1>(product, 0, Width, 0);
-    } else {
-      multiply<Semiring>(product);
-    }
+    multiply<Semiring>(Product<T>{
+        table, {rows, kLanes, stride}, {results, kLanes, stride}, width(), width(), count});
   }
 
   // Copies a row's samples from `array` (Packing) or to it. Spare lanes repeat the last sample.

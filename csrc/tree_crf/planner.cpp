@@ -14,7 +14,8 @@ Index divide_up(Index a, Index b) { return (a + b - 1) / b; }
 
 }  // namespace
 
-Planner::Planner(const Structure& structure, Index lanes, Index threads) : structure_(structure) {
+Planner::Planner(const Structure& structure, Index lanes, bool is_float, Index threads)
+    : structure_(structure) {
   const Index batch = structure.batch, nodes = structure.nodes, labels = structure.label_count;
   const auto out_of_range = [&](Index count) { return count < 1 || count > labels; };
   if (structure.num_labels &&
@@ -23,8 +24,8 @@ Planner::Planner(const Structure& structure, Index lanes, Index threads) : struc
   }
 
   // The lanes go to whichever axis needs less padding. saved_size in cpu.py relies on this.
-  const bool in_lanes = !structure.own_trees && structure.tables != Tables::kPerSample &&
-                        labels <= kMostLabelsForSamplesInLanes &&
+  const bool in_lanes = is_float && !structure.own_trees &&
+                        labels <= kMostLabelsForSamplesInLanes[int(structure.tables)] &&
                         divide_up(batch, lanes) * labels <= batch * divide_up(labels, lanes);
   const Index rows = in_lanes ? divide_up(batch, lanes) : batch;
   const Index width = in_lanes ? labels : divide_up(labels, lanes);

@@ -7,13 +7,15 @@
 
 namespace fcl::tree_crf {
 
-// Past this, a product needs the deeper blocking that only rows of one sample get.
-constexpr Index kMostLabelsForSamplesInLanes = 32;
+// The most labels for which samples go in the lanes, by kind of table. Past these, products need
+// the deeper blocking of one sample a row, or summing each edge's gradient across lanes is too
+// dear.
+constexpr Index kMostLabelsForSamplesInLanes[] = {32, 12, 0};
 
 class Planner {
  public:
   // The structure must have at least one sample and one node.
-  Planner(const Structure& structure, Index lanes, Index threads);
+  Planner(const Structure& structure, Index lanes, bool is_float, Index threads);
 
   // Null if a parent or a count of labels is out of range, or the parents form a cycle.
   const Plan* plan() const { return valid_ ? &plan_ : nullptr; }

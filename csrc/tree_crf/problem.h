@@ -65,7 +65,7 @@ struct Call {
   Workspace& workspace;
 };
 
-// `saved` holds two planes of nodes x rows x row_size, then a value per sample. `forward` and
+// `saved` holds two planes of nodes x rows x row_size, a value per sample and a flag. `forward` and
 // `backward` return false if a label is out of range.
 template <class T>
 struct Kernels {
@@ -73,6 +73,7 @@ struct Kernels {
   bool (*forward)(const Call<T>&, T* values, T* saved_or_null);
   bool (*backward)(const Call<T>&, const T* saved, const T* grad_values, Scores<T> gradients);
   void (*marginals)(const Call<T>&, T* marginals);
+  void (*marginals_backward)(const Call<T>&, const T* grad_marginals, Scores<T> gradients);
   void (*decode)(const Call<T>&, Index* labels);
 };
 

@@ -11,7 +11,7 @@ struct SumProduct {
   // 3 vectors of the right matrix, a scalar of the left and their sums fill the registers.
   static constexpr int kTileWidth = 3;
   template <class V>
-  static FCL_INLINE V step(V total, V left, V right) {
+  static FCL_INLINE V step(V total, V left, V right, V) {
     return total + left * right;
   }
 };
@@ -21,9 +21,14 @@ struct MaxSum {
   static constexpr double kZero = -kInfinity<double>;
   static constexpr int kTileWidth =
       FCL_REGISTERS / 8 - (FCL_REGISTERS > 16);  // One is a temporary.
+  // On AMD, additions and maxima queue for the same units. Times one, the sum goes to another.
   template <class V>
-  static FCL_INLINE V step(V total, V left, V right) {
+  static FCL_INLINE V step(V total, V left, V right, [[maybe_unused]] V one) {
+#if defined(__FMA__)
+    return max(total, left * one + right);
+#else
     return max(total, left + right);
+#endif
   }
 };
 
@@ -46,6 +51,8 @@ template <class Semiring, int Height, int Width, class T>
 FCL_INLINE void multiply_tiles(const Product<T>& product, Index first_row, Index end_row,
                                Index column) {
   const auto [left, right, result, height, depth, width] = product;
+  const volatile Vector<T> opaque_one = broadcast(T(1));  // Or the compiler would drop it.
+  const Vector<T> one = opaque_one;
   for (Index row = first_row; row < end_row; row += Height) {
     Vector<T> totals[Height * Width];
     unroll<Height * Width>([&](auto at) FCL_LAMBDA { totals[at] = broadcast(T(Semiring::kZero)); });
@@ -55,7 +62,7 @@ FCL_INLINE void multiply_tiles(const Product<T>& product, Index first_row, Index
     for (Index inner = 0; inner < depth; ++inner) {
       unroll<Height * Width>([&](auto at) FCL_LAMBDA {
         totals[at] = Semiring::step(totals[at], broadcast(scalars[at / Width * scalar_stride]),
-                                    load(vectors + at % Width * vector_stride));
+                                    load(vectors + at % Width * vector_stride), one);
       });
       scalars += left.column_stride;
       vectors += right.row_stride;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "tree_crf/products.h"
+#include "tree_crf/transcendental.h"
 
 namespace fcl::FCL_TARGET::crf {
 
@@ -40,26 +41,20 @@ struct Table {
         shifts(allocate<T>(call.workspace, size)) {}
 
   template <class Semiring>
-  void prepare(const T* new_scores) {
+  __attribute__((noinline)) void prepare(const T* new_scores) {
     scores = new_scores;
     for (Index first = 0; first < size; first += kLanes) {
       const Index count = min<Index>(kLanes, size - first);
+      T* rows = strip ? strip : weights + first * stride;
       for (Index row = 0; row < count; ++row) {
-        Vector<T> top = broadcast(-kInfinity<T>);
+        const T top = top_of(first + row);
+        const T shift = Semiring::kSums && top > -kInfinity<T> ? top : 0;
+        shifts[first + row] = Semiring::kSums || top == kInfinity<T> ? top : 0;
         for (Index at = 0; at < size; at += kLanes) {
-          top = max(top, min(read(first + row, at), broadcast(kInfinity<T>)));
-        }
-        const T shift = across_lanes(top, kLargest)[0];
-        shifts[first + row] = Semiring::kSums || shift == kInfinity<T> ? shift : 0;
-      }
-      for (Index row = 0; row < count; ++row) {
-        T* destination = strip ? strip + row * stride : weights + (first + row) * stride;
-        const T shift = shifts[first + row] > -kInfinity<T> ? shifts[first + row] : 0;
-        for (Index at = 0; at < size; at += kLanes) {
-          const Vector<T> values = read(first + row, at);
-          store(destination + at, Semiring::kSums ? exponential(values - shift) : values);
+          store(rows + row * stride + at, read(first + row, at) - shift);
         }
       }
+      if constexpr (Semiring::kSums) exponentiate(rows, count, padded, stride);
       if (strip) transpose_strip(weights + first);
     }
   }
@@ -74,6 +69,12 @@ struct Table {
  private:
   FCL_INLINE Vector<T> read(Index row, Index at) const {
     return load_padded(scores + row * size + at, size - at, limit);
+  }
+
+  FCL_INLINE T top_of(Index row) const {
+    Vector<T> top = broadcast(-kInfinity<T>);
+    for (Index at = 0; at < size; at += kLanes) top = max(top, nan_to_infinity(read(row, at)));
+    return across_lanes(top, kLargest)[0];
   }
 
   void transpose_strip(T* destination) const {

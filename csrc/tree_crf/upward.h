@@ -22,26 +22,35 @@ class Upward : Pass<Layout> {
         messages_(messages),
         totals_(totals),
         tops_(allocate<T>(call.workspace, capacity * kLanes)),
-        shifts_(allocate<T>(call.workspace, 4 * row_size())),
-        own_shifts_(shifts_ + row_size()),
-        logs_(own_shifts_ + row_size()),
-        start_(logs_ + row_size()) {}
+        logs_(allocate<T>(call.workspace, capacity * stride)),
+        shifts_(allocate<T>(call.workspace, row_size())),
+        spare_(allocate<T>(call.workspace, row_size())) {}
 
-  void run(const Block& block) {
+  __attribute__((noinline)) void run(const Block& block) {
     layout.begin_block(block);
     for (const Step* step = block.begin; step != block.end; ++step) {
       if (step->starts_wave) flush();
+      const Step* later = step + min<Index>(this->lookahead, block.end - step - 1);
       const auto [first, end] = rows_of(structure, block, *step);
-      if (step->leaf) clear_incoming(first, end, step->node);
-      if (step->first_child) clear_incoming(first, end, step->parent);
-      for (Index row = first; row < end; ++row) visit(this->edge_of(*step, row));
+      const Index to_later = rows_of(structure, block, *later).first - first;
+      for (Index row = first; row < end; ++row) {
+        prefetch_step(*later, row + to_later);
+        visit(this->edge_of(step, row));
+      }
     }
     flush();
   }
 
  private:
-  FCL_INLINE void clear_incoming(Index first_row, Index end_row, Index node) {
-    clear(messages_.incoming + place(first_row, node), (end_row - first_row) * row_size());
+  FCL_INLINE T* incoming(Index row, Index node) const {
+    return messages_.incoming + place(row, node);
+  }
+
+  FCL_INLINE void prefetch_step(const Step& step, Index row) const {
+    layout.prefetch_node(row, step.node);
+    T* own = messages_.sums ? messages_.sums : messages_.incoming;
+    prefetch(own + place(row, step.node), row_size());
+    prefetch(incoming(row, max<Index>(step.parent, 0)), row_size());
   }
 
   FCL_INLINE void add_to_totals(Index row, Samples samples, V values) {
@@ -49,98 +58,96 @@ class Upward : Pass<Layout> {
   }
 
   FCL_INLINE void visit(const Edge& edge) {
-    T* incoming = messages_.incoming + place(edge.row, edge.node);
-    if (!edge.present) {
-      for (Index at = 0; !Semiring::kSums && at < row_size(); at += kLanes) {
-        store(incoming + at, broadcast(-kInfinity<T>));
-      }
-      return;
+    if (__builtin_expect(edge.linked != edge.present || !edge.linked, false)) {
+      visit_unlinked(edge);
+      if (!edge.linked) return;
     }
-    const Samples roots = edge.present & ~edge.linked;
-    if (roots && scores.start) add_start(edge, roots);
-    if (edge.linked) {
-      const T* wanted = this->table_of(edge.row, edge.node);
-      if (wanted != table.scores) change_table(wanted);
-      if (count == capacity) flush();
-    }
+    if (this->table_of(edge) != table.scores || count == capacity) make_room(edge);
     T* row = weights + count * stride;
-    const V top =
-        this->template weigh<Semiring>(layout.emissions(edge.row, edge.node), incoming, row);
-    add_to_totals(edge.row, edge.present, top);  // Of maxima, it only tells if the best is finite.
-    if constexpr (Semiring::kSums) {
-      if (roots) finish_roots(edge.row, roots, row);
-    } else {
-      for (Index at = 0; at < row_size(); at += kLanes) {
-        store(incoming + at,
-              Layout::select(edge.present, load(row + at), broadcast(-kInfinity<T>)));
+    store(tops_ + count * kLanes,
+          this->template find_beliefs<Semiring>(edge, messages_.incoming, row));
+    if constexpr (!Semiring::kSums) keep_beliefs(edge, row);
+    edges[count++] = edge;
+  }
+
+  // For a row in which some samples are roots, or none has an edge.
+  __attribute__((noinline)) void visit_unlinked(const Edge edge) {
+    const Step& step = *edge.step;
+    if (step.first_child && !edge.linked) clear(incoming(edge.row, step.parent), row_size());
+    T* row = weights + capacity * stride;
+    if (const Samples roots = edge.present & ~edge.linked) {
+      T* own = incoming(edge.row, step.node);
+      if (step.leaf) clear(own, row_size());
+      if (scores.start) {  // The start scores reach a root as one more message.
+        layout.spread(scores.start + (structure.start_per_node ? step.node * table.size : 0),
+                      spare_);
+        add_to_totals(edge.row, roots, receive(roots, own, own, this->zeros, spare_));
+      }
+      add_to_totals(edge.row, roots,
+                    this->template find_beliefs<Semiring>(edge, messages_.incoming, row));
+      if constexpr (Semiring::kSums) {
+        exponentiate(row, 1, row_size(), stride);
+        store(row, this->sum_of(row));
+        take_logarithms(row, row, 1, kLanes, kLanes);
+        add_to_totals(edge.row, roots, load(row));
       }
     }
-    if (edge.linked) {
-      store(tops_ + count * kLanes, top);
-      edges[count++] = edge;
+    if (!Semiring::kSums && !edge.linked) keep_beliefs(edge, row);
+  }
+
+  FCL_INLINE void keep_beliefs(const Edge& edge, const T* beliefs) {
+    T* kept = incoming(edge.row, edge.step->node);
+    const V absent = broadcast(-kInfinity<T>);
+    for (Index at = 0; at < row_size(); at += kLanes) {
+      store(kept + at,
+            edge.present ? Layout::select(edge.present, load(beliefs + at), absent) : absent);
     }
   }
 
-  void change_table(const T* wanted) {
+  __attribute__((noinline)) void make_room(const Edge edge) {
     flush();
-    table.template prepare<Semiring>(wanted);
-    layout.spread(table.shifts, shifts_);
+    if (this->template use_table<Semiring>(edge)) layout.spread(table.shifts, shifts_);
   }
 
-  // The start scores reach a root as one more message.
-  void add_start(const Edge& edge, Samples roots) {
-    const Index offset = structure.start_per_node ? edge.node * structure.label_count : 0;
-    layout.spread(scores.start + offset, start_);
-    clear(logs_, row_size());
-    receive(edge.row, edge.node, roots, logs_, start_);
-  }
-
-  void finish_roots(Index row, Samples roots, const T* root_weights) {
-    V sum{};
-    for (Index at = 0; at < row_size(); at += kLanes) sum += load(root_weights + at);
-    sum = Layout::across_labels(sum, kSum);
-    add_to_totals(row, roots, logarithm(max(sum, broadcast(kLeastSum<T>))));
-  }
-
-  // Adds the message `logs + shifts` to a node. Moving the largest entry to the total keeps the
-  // labels that matter near zero, and so precise, however many children the node has.
-  FCL_INLINE void receive(Index row, Index node, Samples samples, T* logs, const T* shifts) {
-    T* incoming = messages_.incoming + place(row, node);
+  // Adds the message `logs + shifts` to a node. Moving the largest entry, which it returns, to the
+  // total keeps the labels that matter near zero, and so precise, however many children there are.
+  FCL_INLINE V receive(Samples samples, const T* before, T* after, const T* logs, const T* shifts) {
     V top = broadcast(-kInfinity<T>);
     for (Index at = 0; at < row_size(); at += kLanes) {
-      const V unshifted = load(incoming + at) + load(logs + at);
-      store(logs + at, unshifted);
-      top = max(top, min(unshifted + load(shifts + at), broadcast(kInfinity<T>)));
+      top = max(top, nan_to_infinity(load(before + at) + load(logs + at) + load(shifts + at)));
     }
     top = Layout::across_labels(top, kLargest);
-    add_to_totals(row, samples, top);
-    top = Base::finite(top);
     for (Index at = 0; at < row_size(); at += kLanes) {
-      const V updated = load(logs + at) + (load(shifts + at) - top);
-      store(incoming + at, Layout::select(samples, updated, load(incoming + at)));
+      const V updated =
+          load(before + at) + load(logs + at) + (load(shifts + at) - Base::finite(top));
+      store(after + at, Layout::select(samples, updated, load(before + at)));
     }
+    return top;
   }
 
-  void flush() {
+  __attribute__((noinline)) void flush() {
     if (count == 0) return;
+    if constexpr (Semiring::kSums) exponentiate(weights, count, row_size(), stride);
     layout.template send_up<Semiring>(table, weights, products, count, stride);
-    for (Index index = 0; index < count; ++index) {
-      const Edge& edge = edges[index];
-      T* sums = products + index * stride;
+    if constexpr (Semiring::kSums) take_logarithms(products, logs_, count, row_size(), stride);
+    for (Index index = 0, end = count; index < end; ++index) {
+      const auto [row, step, present, linked] = edges[index];
+      const T *sums = products + index * stride, *shifts = shifts_;
       if constexpr (Semiring::kSums) {
-        T* saved = messages_.sums ? messages_.sums + place(edge.row, edge.node) : sums;
+        T* saved = messages_.sums ? messages_.sums + place(row, step->node) : spare_;
         MaskOf<V> lost{};
         for (Index at = 0; at < row_size(); at += kLanes) {
-          const V sum = load(sums + at);
-          store(saved + at, sum);
-          store(logs_ + at, logarithm(max(sum, broadcast(kLeastSum<T>))));
-          lost |= (sum < kLeastSum<T>)&(load(shifts_ + at) > -kInfinity<T>);
+          lost |= (load(sums + at) < kLeastSum<T>)&(load(shifts + at) > -kInfinity<T>);
+          store(saved + at, load(sums + at));
         }
-        const T* shifts = any(lost) ? redo_in_log_space(index) : shifts_;
-        receive(edge.row, edge.parent, edge.linked, logs_, shifts);
-      } else {
-        receive(edge.row, edge.parent, edge.linked, sums, shifts_);
+        if (__builtin_expect(any(lost), false)) shifts = redo_in_log_space(index);
       }
+      T* above = incoming(row, step->parent);
+      const V top = receive(linked, this->unless_empty(step->first_child, above), above,
+                            Semiring::kSums ? logs_ + index * stride : sums, shifts);
+      // Of maxima, the total only has to tell if the best score is finite.
+      if constexpr (Semiring::kSums) add_to_totals(row, linked, load(tops_ + index * kLanes));
+      add_to_totals(row, linked, Semiring::kSums ? top : (top + load(tops_ + index * kLanes)));
     }
     count = 0;
   }
@@ -150,9 +157,10 @@ class Upward : Pass<Layout> {
   __attribute__((noinline)) const T* redo_in_log_space(Index index) {
     const Edge& edge = edges[index];
     const Index size = structure.label_count;
-    const T* emissions = layout.emissions(edge.row, edge.node);
-    const T* incoming = messages_.incoming + place(edge.row, edge.node);
-    __builtin_memcpy(own_shifts_, shifts_, row_size() * sizeof(T));
+    const T* emissions = layout.emissions(edge.row, edge.step->node);
+    const T* incoming = this->incoming_of(edge, messages_.incoming);
+    T* logs = logs_ + index * stride;
+    __builtin_memcpy(spare_, shifts_, row_size() * sizeof(T));
     for (int lane = 0; lane < kSamples; ++lane) {
       const T top = tops_[index * kLanes + lane];
       if (!(edge.linked >> lane & 1) || !__builtin_isfinite(top)) continue;
@@ -163,17 +171,18 @@ class Upward : Pass<Layout> {
         }
         const typename Base::ExactSum sum{table.scores + label * size, emissions, incoming, lane};
         const double message = sum.log_sum(size) - top;
-        own_shifts_[at] = T(message);
-        logs_[at] = __builtin_isfinite(own_shifts_[at]) ? T(message - own_shifts_[at]) : 0;
+        spare_[at] = T(message);
+        logs[at] = __builtin_isfinite(spare_[at]) ? T(message - spare_[at]) : 0;
       }
     }
-    return own_shifts_;
+    return spare_;
   }
 
   const Messages<T> messages_;
   double* const totals_;
-  T* const tops_;                                                     // A vector per edge.
-  T *const shifts_, *const own_shifts_, *const logs_, *const start_;  // A row each.
+  T* const tops_;                   // A vector per edge.
+  T* const logs_;                   // A row per edge.
+  T *const shifts_, *const spare_;  // A row each.
 };
 
 }  // namespace fcl::FCL_TARGET::crf

@@ -100,10 +100,8 @@ def tree_crf_loss(
     """
     check_choice("reduction", reduction, ("mean", "sum", "none"))
     check_tensor("labels", labels)
-    losses = op.value(_problem(emissions, transitions, parents, start, mask, num_labels, labels))
-    if reduction == "none":
-        return losses
-    return losses.mean() if reduction == "mean" and losses.shape[0] > 0 else losses.sum()
+    problem = _problem(emissions, transitions, parents, start, mask, num_labels, labels)
+    return op.value(problem, reduction)
 
 
 def tree_crf_log_partition(

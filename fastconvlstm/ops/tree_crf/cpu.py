@@ -12,24 +12,24 @@ _kernels = native.tree_crf
 
 
 def saved_size(problem: Problem) -> int:
-    """Two planes of rows, padded along whichever of labels and samples the lanes hold."""
+    """Two planes of rows, padded along whichever of labels and samples the lanes hold, a value
+    per sample and a flag."""
     batch, nodes, size = problem.emissions.shape
     lanes = _kernels.vector_bytes() // problem.emissions.dtype.itemsize
     per_node = batch * ((size + lanes - 1) // lanes)
-    one_tree = problem.parents.dim() == 1 and problem.transitions.dim() < 4
-    if one_tree and size <= _kernels.MOST_LABELS_FOR_SAMPLES_IN_LANES:
+    most_labels = _kernels.MOST_LABELS_FOR_SAMPLES_IN_LANES[problem.transitions.dim() - 2]
+    if (
+        problem.parents.dim() == 1
+        and problem.emissions.dtype == torch.float32
+        and size <= most_labels
+    ):
         least = min if type(per_node) is int else torch.sym_min
         per_node = least(per_node, (batch + lanes - 1) // lanes * size)
-    return 2 * nodes * per_node * lanes + batch
+    return 2 * nodes * per_node * lanes + batch + 1
 
 
 def _export(tensor: Tensor | None) -> Any:
-    """A DLPack capsule. Only an input can be misaligned or lazily negated, and so be copied."""
-    if tensor is None:
-        return None
-    if tensor.data_ptr() % tensor.itemsize or tensor.is_neg():
-        tensor = tensor.clone()
-    return torch._C._to_dlpack(tensor)
+    return None if tensor is None else torch._C._to_dlpack(tensor)
 
 
 def _run(kernel: Any, problem: Problem, *others: Any) -> bool:
@@ -47,6 +47,11 @@ def backward(problem: Problem, saved: Tensor, grad_values: Tensor, gradients: Gr
 
 def marginals(problem: Problem, result: Tensor) -> bool:
     return _run(_kernels.marginals, problem, _export(result))
+
+
+def marginals_backward(problem: Problem, grad_marginals: Tensor, gradients: Gradients) -> bool:
+    outputs = tuple(map(_export, gradients))
+    return _run(_kernels.marginals_backward, problem, _export(grad_marginals), outputs)
 
 
 def decode(problem: Problem, result: Tensor) -> bool:

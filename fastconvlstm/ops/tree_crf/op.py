@@ -26,24 +26,32 @@ _SCORES = 3
 _library = torch.library.Library("fastconvlstm", "FRAGMENT")
 
 
-def value(problem: Problem) -> Tensor:
+def value(problem: Problem, reduction: str = "none") -> Tensor:
     """The loss of each sample, or its log-partition if there are no labels."""
     backend = _check_and_choose(problem)
-    if backend == "reference":
-        return reference.value(problem)
     save = _needs_gradient(problem)
-    if not _may_call_directly(problem):
-        return _value_op(*problem, backend, save)[0]
-    if save:
-        return _DirectValue.apply(*problem[:_SCORES], problem, backend)
-    return passes.forward(problem, backend, False)[0]
+    if backend == "reference":
+        values = reference.value(problem)
+    elif not may_skip_dispatcher(problem):
+        values = _value_op(*problem, backend, save)[0]
+    elif save:
+        return _DirectValue.apply(*problem[:_SCORES], (problem, backend, reduction))
+    else:
+        values = passes.forward(problem, backend, False)[0]
+    return _reduce(values, reduction)
+
+
+def _reduce(values: Tensor, reduction: str) -> Tensor:
+    if reduction == "none":
+        return values
+    return values.mean() if reduction == "mean" and values.shape[0] > 0 else values.sum()
 
 
 def marginals(problem: Problem) -> Tensor:
     backend = _check_and_choose(problem)
     if backend == "reference":
         return reference.marginals(problem)
-    if _needs_gradient(problem) or not _may_call_directly(problem):
+    if _needs_gradient(problem) or not may_skip_dispatcher(problem):
         return _marginals_op(*problem, backend)
     return passes.marginals(problem, backend)
 
@@ -52,7 +60,7 @@ def decode(problem: Problem) -> Tensor:
     backend = _check_and_choose(problem)
     if backend == "reference":
         return reference.decode(problem)
-    if _may_call_directly(problem):
+    if may_skip_dispatcher(problem):
         return passes.decode(problem, backend)
     return _decode_op(*problem, backend)
 
@@ -62,12 +70,8 @@ def _check_and_choose(problem: Problem) -> str:
     return choose_backend(problem.emissions.device)
 
 
-def _may_call_directly(problem: Problem) -> bool:
-    return may_skip_dispatcher(problem)
-
-
 def _needs_gradient(problem: Problem) -> bool:
-    emissions, transitions, start = problem[:_SCORES]
+    emissions, transitions, start = problem[:3]
     return torch.is_grad_enabled() and (
         emissions.requires_grad
         or transitions.requires_grad
@@ -80,10 +84,14 @@ def _register(
 ) -> Any:
     """Both functions take a checked problem, the back end's name and the remaining arguments."""
 
+    takes_labels = name in ("tree_crf", "tree_crf_backward")
+
     def checked(function: Callable[..., Any], is_real: bool) -> Callable[..., Any]:
         def call(*arguments: Any) -> Any:
             problem, backend = Problem(*arguments[:_FIELDS]), arguments[_FIELDS]
             check_problem(problem)
+            if problem.labels is not None and not takes_labels:
+                raise ValueError(f"labels: expected None for {name}, got a tensor")
             if is_real:
                 check_backend_device(backend, problem.emissions.device)
             results = function(problem, *arguments[_FIELDS:])
@@ -116,10 +124,10 @@ def _backward(
 
 
 def _marginals_backward(
-    problem: Problem, _: str, grad_marginals: Tensor
+    problem: Problem, backend: str, grad_marginals: Tensor, wanted: Sequence[bool]
 ) -> Sequence[Tensor | None]:
     _check_incoming("grad_marginals", grad_marginals, problem.emissions, problem.emissions.shape)
-    return reference.marginals_backward(problem, grad_marginals)
+    return passes.marginals_backward(problem, backend, grad_marginals, wanted)
 
 
 _value_op = _register(
@@ -130,7 +138,7 @@ _value_op = _register(
 )
 _backward_op = _register(
     "tree_crf_backward",
-    ", Tensor saved, Tensor grad_values, bool[3] wanted) -> (Tensor, Tensor, Tensor)",
+    ", Tensor saved, Tensor grad_values, bool[] wanted) -> (Tensor, Tensor, Tensor)",
     _backward,
     lambda problem, *rest: passes.allocate_gradients(problem, rest[-1]),
 )
@@ -142,9 +150,9 @@ _marginals_op = _register(
 )
 _marginals_backward_op = _register(
     "tree_crf_marginals_backward",
-    ", Tensor grad_marginals) -> (Tensor, Tensor, Tensor)",
+    ", Tensor grad_marginals, bool[] wanted) -> (Tensor, Tensor, Tensor)",
     _marginals_backward,
-    lambda problem, *_: passes.allocate_gradients(problem, [True] * _SCORES),
+    lambda problem, *rest: passes.allocate_gradients(problem, rest[-1]),
 )
 _decode_op = _register(
     "tree_crf_decode",
@@ -192,7 +200,7 @@ def _differentiate_marginals(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...
     problem, wanted = Problem._make(ctx.saved_tensors), ctx.needs_input_grad[:_SCORES]
     if torch.is_grad_enabled():
         return _of_inputs(ctx, _through_reference(reference.marginals, problem, wanted, grad))
-    return _of_inputs(ctx, _marginals_backward_op(*problem, ctx.backend, grad))
+    return _of_inputs(ctx, _marginals_backward_op(*problem, ctx.backend, grad, wanted))
 
 
 def _set_up_value(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
@@ -208,14 +216,21 @@ def _set_up_marginals(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
 
 
 class _DirectValue(torch.autograd.Function):
+    """The op and its reduction as one node of the graph."""
+
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Tensor:
-        problem, ctx.backend = inputs[_SCORES:]
+        problem, ctx.backend, ctx.reduction = inputs[_SCORES]
         values, saved = passes.forward(problem, ctx.backend, True)
         ctx.save_for_backward(*problem, saved)
-        return values
+        ctx.batch = values.shape[0]
+        return _reduce(values, ctx.reduction)
 
-    backward = staticmethod(_differentiate_value)
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        if ctx.reduction != "none":
+            grad = grad.expand(ctx.batch) / (ctx.batch if ctx.reduction == "mean" else 1)
+        return _differentiate_value(ctx, grad)
 
 
 torch.library.register_autograd(

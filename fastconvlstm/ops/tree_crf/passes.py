@@ -20,13 +20,21 @@ def load_backend(name: str) -> Backend:
     return cast(Backend, importlib.import_module(f"{__package__}.{name}"))
 
 
+def _dense(tensor: Tensor | None) -> Tensor | None:
+    """With its values in order in aligned memory, which nearly every tensor already has."""
+    if tensor is None:
+        return None
+    if tensor.is_contiguous() and not (tensor.is_neg() or tensor.data_ptr() % tensor.itemsize):
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
 def _run(kernel: Any, problem: Problem, *others: Any) -> bool:
     """Returns False if there are no samples or no nodes, and so nothing was filled."""
     if problem.emissions.numel() == 0:
         check_values(problem)
         return False
-    dense = [None if tensor is None else tensor.contiguous() for tensor in problem]
-    if not kernel(Problem._make(dense), *others):
+    if not kernel(Problem._make(map(_dense, problem)), *others):
         check_values(problem)
         raise RuntimeError("parents, labels or num_labels changed while a kernel was reading them")
     return True
@@ -44,6 +52,8 @@ def allocate_like(scores: Tensor) -> Tensor:
 
 def allocate_gradients(problem: Problem, wanted: Sequence[bool]) -> Gradients:
     emissions, transitions, start = problem[:3]
+    if len(wanted) != 3:
+        raise ValueError(f"wanted: expected a flag for each of the 3 scores, got {len(wanted)}")
     return Gradients(
         allocate_like(emissions),
         allocate_like(transitions) if wanted[1] else None,
@@ -63,16 +73,29 @@ def forward(problem: Problem, backend: str, save: bool) -> tuple[Tensor, Tensor 
     return values, saved
 
 
-def backward(
-    problem: Problem, backend: str, saved: Tensor, grad_values: Tensor, wanted: Sequence[bool]
+def _find_gradients(
+    kernel: Any, problem: Problem, wanted: Sequence[bool], *others: Tensor
 ) -> Gradients:
     gradients = allocate_gradients(problem, wanted)
-    kernel = load_backend(backend).backward
-    if not _run(kernel, problem, saved.contiguous(), grad_values.contiguous(), gradients):
+    if not _run(kernel, problem, *map(_dense, others), gradients):
         for gradient in gradients:
             if gradient is not None:
                 gradient.zero_()
     return gradients
+
+
+def backward(
+    problem: Problem, backend: str, saved: Tensor, grad_values: Tensor, wanted: Sequence[bool]
+) -> Gradients:
+    return _find_gradients(load_backend(backend).backward, problem, wanted, saved, grad_values)
+
+
+def marginals_backward(
+    problem: Problem, backend: str, grad_marginals: Tensor, wanted: Sequence[bool]
+) -> Gradients:
+    return _find_gradients(
+        load_backend(backend).marginals_backward, problem, wanted, grad_marginals
+    )
 
 
 def marginals(problem: Problem, backend: str) -> Tensor:

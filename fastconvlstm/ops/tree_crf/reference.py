@@ -44,6 +44,11 @@ class _Forest:
     """A problem cut into levels. Per-sample trees become one forest in a batch of one."""
 
     def __init__(self, problem: Problem, clamp: bool = False) -> None:
+        if torch.jit.is_tracing():
+            raise RuntimeError(
+                "a tree CRF cannot be traced, since a trace would fix the tree's levels for good; "
+                "use torch.compile or torch.export"
+            )
         batch, nodes, size = problem.emissions.shape
         self.shape = (batch, nodes)
         device = problem.emissions.device

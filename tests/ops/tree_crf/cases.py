@@ -81,14 +81,14 @@ def convert(problem, dtype=None, device=None):
 
 
 def with_gradients(name, function, problem):
-    """The function's value per sample, and the gradients of a weighted sum of it."""
+    """The function's value, and the gradients of a weighted sum of it."""
     leaves = {
         score: problem[score].detach().requires_grad_()
         for score in SCORES
         if problem[score] is not None
     }
     value = function(**{**problem, **leaves})
-    weights = torch.linspace(-1, 2, len(value), dtype=torch.float64).float().to(value)
+    weights = torch.randn(value.shape, generator=torch.Generator().manual_seed(0)).to(value)
     gradients = torch.autograd.grad(value, list(leaves.values()), weights, materialize_grads=True)
     of_scores = {f"{name} by {score}": grad for score, grad in zip(leaves, gradients, strict=True)}
     return {name: value.detach(), **of_scores}
@@ -107,7 +107,7 @@ def all_results(problem):
     return {
         **with_gradients("loss", losses, problem),
         **with_gradients("log-partition", functional.tree_crf_log_partition, unlabelled),
-        "marginals": functional.tree_crf_marginals(**unlabelled),
+        **with_gradients("marginals", functional.tree_crf_marginals, unlabelled),
         "decoded": functional.tree_crf_decode(**unlabelled),
     }
 
@@ -125,3 +125,17 @@ def assert_results_close(got, expected, tolerance):
             equal_nan=True,
             msg=lambda message, name=name: f"{name}: {message}",
         )
+
+
+def assert_matches(problem, expected, dtype=torch.float32, device=None):
+    """Rounding is relative to the largest score, with a few units in the last place an edge."""
+    scores = [problem[name].nan_to_num(0, 0, 0) for name in SCORES if problem[name] is not None]
+    largest = max(float(score.abs().max()) for score in scores)
+    tolerance = max(5e-5 if dtype == torch.float32 else 1e-12, 4 * largest * torch.finfo(dtype).eps)
+    assert_results_close(all_results(convert(problem, dtype, device)), expected, tolerance)
+
+
+def assert_matches_reference(problem, dtype=torch.float32, device=None):
+    with backend("reference"):
+        expected = all_results(problem)
+    assert_matches(problem, expected, dtype, device)

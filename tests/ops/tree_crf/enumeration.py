@@ -49,20 +49,26 @@ def _losses(labels, **problem):
     return torch.stack(found)
 
 
+def _marginals(**problem):
+    label = torch.arange(problem["emissions"].shape[2])
+    return torch.stack(
+        [
+            torch.einsum("l,lnk->nk", scores.softmax(0), (labellings[..., None] == label).double())
+            for labellings, scores in _each_sample(problem)
+        ]
+    )
+
+
 def enumerated_results(problem):
     """What all_results must give."""
     unlabelled = without_labels(problem)
-    batch, nodes, size = problem["emissions"].shape
-    marginals = torch.zeros(batch, nodes, size, dtype=torch.float64)
-    decoded = torch.full((batch, nodes), -1)
+    decoded = torch.full(problem["labels"].shape, -1)
     for sample, (labellings, scores) in enumerate(_each_sample(unlabelled)):
         if len(scores):
-            chosen = (labellings[..., None] == torch.arange(size)).double()
-            marginals[sample] = torch.einsum("l,lnk->nk", scores.softmax(0), chosen)
             decoded[sample] = labellings[scores.argmax()]
     return {
         **with_gradients("loss", _losses, problem),
         **with_gradients("log-partition", _log_partitions, unlabelled),
-        "marginals": marginals,
+        **with_gradients("marginals", _marginals, unlabelled),
         "decoded": decoded,
     }

@@ -1,0 +1,114 @@
+import copy
+import math
+import pickle
+
+import pytest
+import torch
+
+from fastconvlstm import TreeCRF, functional
+
+PARENTS = [2, 2, -1, 0]
+
+
+def randomised(crf):
+    for parameter in crf.parameters():
+        torch.nn.init.normal_(parameter)
+    return crf
+
+
+@pytest.mark.parametrize(
+    ("arguments", "shared", "shapes"),
+    [
+        ((3,), None, {"transitions": (3, 3), "start": (3,)}),
+        ((3, PARENTS), None, {"transitions": (4, 3, 3), "start": (4, 3), "parents": (4,)}),
+        ((3, PARENTS), True, {"transitions": (3, 3), "start": (3,), "parents": (4,)}),
+        (([2, 3],), False, {"transitions": (2, 3, 3), "start": (2, 3), "label_counts": (2,)}),
+    ],
+)
+def test_the_state_dict_keeps_its_names_and_shapes(arguments, shared, shapes):
+    state = TreeCRF(*arguments, shared_transitions=shared).state_dict()
+    assert {name: value.shape for name, value in state.items()} == shapes
+
+
+def test_the_methods_are_the_functions_on_its_parameters(device):
+    allowed = torch.rand(4, 3, 3) < 0.7
+    allowed[:, 0, 0] = True
+    crf = randomised(TreeCRF([2, 3, 3, 1], PARENTS, allowed=allowed, device=device))
+    emissions, mask = torch.randn(2, 4, 3, device=device), torch.rand(2, 4, device=device) < 0.8
+    labels = torch.zeros(2, 4, dtype=torch.int64, device=device)
+    limited = emissions.clone()
+    limited[:, 0, 2:] = limited[:, 3, 1:] = -math.inf
+    emissions[:, 3, 1:] = math.nan
+    arguments = limited, crf.transitions.masked_fill(~allowed.to(device), -math.inf), PARENTS
+    for name in ("log_partition", "marginals", "decode"):
+        expected = getattr(functional, f"tree_crf_{name}")(*arguments, start=crf.start, mask=mask)
+        torch.testing.assert_close(getattr(crf, name)(emissions, mask=mask), expected)
+    loss = crf(emissions, labels, mask=mask, reduction="sum")
+    expected = functional.tree_crf_loss(*arguments, labels, start=crf.start, mask=mask)
+    torch.testing.assert_close(loss, 2 * expected)
+    loss.backward()
+    assert (crf.transitions.grad[~crf.allowed] == 0).all()
+
+
+def test_it_learns_that_children_copy_their_parents():
+    crf = TreeCRF(3)
+    parents = torch.tensor([[-1, 0, 1], [1, -1, 1]]).repeat(3, 1)
+    labels = torch.arange(6)[:, None].expand(6, 3) % 3
+    emissions = torch.zeros(6, 3, 3)
+    emissions[torch.arange(6), 0, labels[:, 0]] = 3
+    optimizer = torch.optim.Adam(crf.parameters(), lr=0.3)
+    for _ in range(20):
+        optimizer.zero_grad()
+        crf(emissions, labels, parents=parents).backward()
+        optimizer.step()
+    assert crf.decode(emissions, parents=parents).equal(labels)
+
+
+def test_copies_and_checkpoints_agree():
+    def build():
+        return TreeCRF([2, 3, 3, 1], PARENTS, allowed=torch.ones(3, 3, device="cpu").tril().bool())
+
+    crf, emissions = randomised(build()), torch.randn(5, 4, 3)
+    with torch.device("meta"):
+        loaded = build()
+    loaded.to_empty(device="cpu").load_state_dict(crf.state_dict())
+    for other in (copy.deepcopy(crf), pickle.loads(pickle.dumps(crf)), loaded):
+        assert other.marginals(emissions).equal(crf.marginals(emissions))
+
+
+def test_it_compiles_and_exports_whole():
+    crf = randomised(TreeCRF([2, 3, 3, 1], PARENTS))
+    inputs = torch.randn(5, 4, 3), torch.zeros(5, 4, dtype=torch.int64)
+    compiled = torch.compile(crf, fullgraph=True)
+    with torch.no_grad():
+        exported = torch.export.export(crf, inputs).module()
+    expected = crf(*inputs)
+    for other in (compiled, exported):
+        loss = other(*inputs)
+        torch.testing.assert_close(loss, expected)
+        gradients = torch.autograd.grad(loss, list(other.parameters()))
+        truths = torch.autograd.grad(expected, list(crf.parameters()), retain_graph=True)
+        torch.testing.assert_close(gradients, truths)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: TreeCRF(0), "num_labels: expected at least 1"),
+        (lambda: TreeCRF(2.5), "num_labels: expected an int"),
+        (lambda: TreeCRF([2, 0]), "num_labels: expected at least 1"),
+        (lambda: TreeCRF([2, 2], PARENTS), "num_labels: expected 4 counts"),
+        (lambda: TreeCRF(2, [1, 0]), "parents: .*cycle"),
+        (lambda: TreeCRF(2, [[-1]]), "parents: expected one int per node"),
+        (lambda: TreeCRF(2, shared_transitions=False), "shared_transitions: expected True"),
+        (lambda: TreeCRF(2, allowed=torch.ones(2, 2)), "allowed: expected dtype"),
+        (lambda: TreeCRF(2, allowed=torch.ones(3, 2, 2).bool()), "allowed: expected shape"),
+        (lambda: TreeCRF(2).decode(torch.zeros(1, 4, 2)), "parents: expected a tree"),
+        (lambda: TreeCRF(2, PARENTS).decode(torch.zeros(1, 4, 3)), r"emissions: .*nodes, 2\)"),
+        (lambda: TreeCRF(2, PARENTS).decode(torch.zeros(1, 5, 2)), "emissions: .*4 nodes"),
+        (lambda: TreeCRF(2, [-1])(torch.zeros(1, 1, 2), None, reduction="max"), "reduction"),
+    ],
+)
+def test_a_bad_argument_is_named(call, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        call()
