@@ -71,10 +71,10 @@ sanitize-gpu: build-for-gpu ## Run the kernels under compute-sanitizer; TOOL=rac
 	tests/ops/convlstm/triton/test_kernels.py -k "tile or shared or padding or cell" $(ARGS)
 
 # The compilers' caches start empty, so that a first call's time is what a new user sees.
-bench-gpu: build-for-gpu ## Run the ConvLSTM's GPU benchmark, and print and save its tables
+bench-gpu: build-for-gpu ## Run the GPU benchmarks, and print and save their tables
 	caches=$$(mktemp -d) && trap 'rm -rf "$$caches"' EXIT && \
 	TRITON_CACHE_DIR="$$caches/triton" TORCHINDUCTOR_CACHE_DIR="$$caches/inductor" \
-	$(PYTHON) -m bench --device cuda $(or $(ARGS),convlstm_gpu)
+	$(PYTHON) -m bench --device cuda $(or $(ARGS),convlstm_gpu crf)
 
 tune-gpu: build-for-gpu ## Time candidate tiles, and print the best table for this card
 	$(PYTHON) -m bench.tune_gpu $(ARGS)

@@ -5,6 +5,8 @@ from statistics import geometric_mean
 
 from bench.report import OTHER_RUNTIMES, OURS, Result
 
+WORST_COUNT = 15
+
 Row = dict[str, str]
 Columns = Mapping[str, Callable[[Result], str]]
 
@@ -34,6 +36,28 @@ def side_by_side(results: Sequence[Result]) -> str:
         for result in group:
             rows[result.name][describe_group(mode, threads)] = format_ratio(result.speed_up())
     return markdown_table(list(rows.values()))
+
+
+def sweep_tables(
+    groups: Mapping[str, Sequence[Result]], results: Sequence[Result], columns: Columns
+) -> str:
+    """A summary of each group, then the results with the smallest leads."""
+    summary = [
+        {
+            "Group": group,
+            "Timings": str(len(members)),
+            "Geometric mean": format_ratio(mean_speed_up(members)),
+            "Worst": format_ratio(min(result.speed_up() for result in members)),
+            "Slower than PyTorch": str(sum(result.speed_up() < 1 for result in members)),
+        }
+        for group, members in groups.items()
+        if members
+    ]
+    worst = [
+        {"Mode": result.mode, "Threads": str(result.threads), **speed_row(result, columns)}
+        for result in sorted(results, key=Result.speed_up)[:WORST_COUNT]
+    ]
+    return f"{markdown_table(summary)}\n\n**The smallest leads**\n\n{markdown_table(worst)}"
 
 
 def speed_row(result: Result, columns: Columns, with_runtimes: bool = False) -> Row:

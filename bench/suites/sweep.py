@@ -11,7 +11,7 @@ from bench.convlstm.case import MODES, Case
 from bench.convlstm.workloads import workload
 from bench.registry import Settings, Suite, Workload
 from bench.report import Result
-from bench.tables import Columns, format_ratio, markdown_table, mean_speed_up, speed_row
+from bench.tables import Columns, sweep_tables
 
 # Each kind's interface and its number of map axes. They take turns, the layer most often.
 KINDS = {
@@ -25,7 +25,6 @@ TURNS = ("layer", "cell", "compat", "1d", "layer", "cell", "3d", "layer")
 KERNELS = {1: (1, 3, 3, 5, 7, 9), 2: (1, 2, 3, 3, 3, 3, 3, 3, 5, 5, 7), 3: (1, 3, 3, 3, 5)}
 LONGEST_SIDES = {1: 4096, 2: 256, 3: 48}
 AUTOCAST_SHARE = 0.15
-WORST_COUNT = 15
 
 
 def draw_case(generator: random.Random, kind: str, device: str) -> Case:
@@ -80,22 +79,8 @@ def tables(results: Sequence[Result], columns: Columns) -> str:
         for group in autocast or in_fp32:
             groups.setdefault(group, []).append(result)
     threads = [f"threads: {count}" for count in sorted({result.threads for result in results})]
-    summary = [
-        {
-            "Group": group,
-            "Timings": str(len(groups[group])),
-            "Geometric mean": format_ratio(mean_speed_up(groups[group])),
-            "Worst": format_ratio(min(result.speed_up() for result in groups[group])),
-            "Slower than PyTorch": str(sum(result.speed_up() < 1 for result in groups[group])),
-        }
-        for group in [*KINDS, *MODES, *threads, "**all in fp32**", "autocast"]
-        if group in groups
-    ]
-    worst = [
-        {"Mode": result.mode, "Threads": str(result.threads), **speed_row(result, columns)}
-        for result in sorted(results, key=Result.speed_up)[:WORST_COUNT]
-    ]
-    return f"{markdown_table(summary)}\n\n**The smallest leads**\n\n{markdown_table(worst)}"
+    order = [*KINDS, *MODES, *threads, "**all in fp32**", "autocast"]
+    return sweep_tables({group: groups.get(group, []) for group in order}, results, columns)
 
 
 SUITE = Suite(workloads, seconds=0.25, tables=tables)

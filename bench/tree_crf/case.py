@@ -10,6 +10,7 @@ from torch import Tensor
 
 TRAINING, DECODING, MARGINALS, LOG_PARTITION = "training", "decoding", "marginals", "log-partition"
 MARGINALS_TRAINING = "training through marginals"
+MODES = (TRAINING, DECODING, MARGINALS, LOG_PARTITION, MARGINALS_TRAINING)
 
 # Gives the parents of one tree with that many nodes.
 TreeMaker = Callable[[random.Random, int], list[int]]

@@ -1,7 +1,7 @@
 """The CRF as a careful user would write it in PyTorch: a level at a time, multiplying exponentials.
 
-It has two advantages over ours. Its levels are found before the clock starts, even for a tree per
-sample, and it does not guard against underflow or -inf.
+It has two advantages over ours: a fixed tree's levels are found before the clock starts, and it
+checks nothing and does not guard against underflow or -inf.
 """
 
 from collections.abc import Sequence
@@ -11,10 +11,19 @@ import torch
 from torch import Tensor
 
 from bench.tree_crf.case import Tensors
-from fastconvlstm.ops.tree_crf.checks import node_depths
 
 # Decoding adds tables to scores in pieces of this many values, which stay in a CPU's cache.
 PIECE = {"cpu": 2**19, "cuda": 2**28}
+
+
+def node_depths(parents: Tensor) -> Tensor:
+    """By pointer doubling, with one more node as every root's ancestor."""
+    ancestors = torch.cat([parents, parents.new_full([1], -1)])
+    depths = (ancestors >= 0).long()
+    ancestors %= len(ancestors)
+    while (further := depths.index_select(0, ancestors)).any():
+        depths, ancestors = depths + further, ancestors.index_select(0, ancestors)
+    return depths[:-1]
 
 
 class Levels:
@@ -31,18 +40,20 @@ class Levels:
             offsets = nodes * torch.arange(batch, device=device)[:, None]
             parents = torch.where(parents < 0, -1, parents + offsets).flatten()
         depths = node_depths(parents)
-        order = depths.argsort(stable=True)
-        positions = order.argsort()
-        if tensors.mask is not None:
-            order = order[tensors.mask.flatten()[order]]
-            positions[order] = torch.arange(len(order), device=device)
+        if tensors.mask is None:
+            order = depths.argsort(stable=True)
+        else:
+            present = tensors.mask.flatten().nonzero()[:, 0]
+            order = present[depths[present].argsort(stable=True)]
+        positions = torch.empty_like(depths)
+        positions[order] = torch.arange(len(order), device=device)
         widths = depths[order].bincount()
         self.order, self.widths = order, widths.tolist()
         self.in_order = not self.flat and order.equal(torch.arange(nodes, device=device))
         self.roots = self.widths[0]
         self.parents = positions[parents[order[self.roots :]]]
         within_level = self.parents - (widths.cumsum(0) - widths)[depths[order[self.roots :]] - 1]
-        self.level_parents = (None, *within_level.split(self.widths[1:]))
+        self.level_parents: Sequence[Any] = (None, *within_level.split(self.widths[1:]))
         edges = order[self.roots :]
         self.tables = edges % nodes if tensors.transitions.dim() == 3 else edges
 
@@ -73,12 +84,15 @@ class Levels:
             beliefs[depth - 1] = above.index_add(0, self.level_parents[depth], messages)
 
     def _log_partitions(self, emissions: Tensor, tables: Tensor) -> Tensor:
-        beliefs, weights = self._split(emissions), self._split_tables(tables.exp())
+        weights = tables.exp() if self.axis == 1 else tables.exp().mT
+        if self.in_order and len(self.widths) == len(emissions):
+            return self._along_chain(emissions, weights)
+        beliefs, by_level = self._split(emissions), self._split_tables(weights)
         tops = []
         for depth in range(len(beliefs) - 1, 0, -1):
             top = beliefs[depth].detach().amax(self.axis, keepdim=True)
             own = (beliefs[depth] - top).exp()
-            sums = weights[depth] @ own if self.axis == 1 else own @ weights[depth].mT
+            sums = by_level[depth] @ own if self.axis == 1 else own @ by_level[depth]
             self._receive(beliefs, depth, sums.log())
             tops.append(top)
         roots = beliefs[0].logsumexp(self.axis)
@@ -87,6 +101,19 @@ class Levels:
             return by_node.sum(0)
         batch, nodes = self.tensors.labels.shape
         return by_node.new_zeros(batch).index_add(0, self.order // nodes, by_node[:, 0])
+
+    def _along_chain(self, emissions: Tensor, weights: Tensor) -> Tensor:
+        """The same with one node a level, in the fewest operations."""
+        axis = self.axis - 1
+        by_node = emissions.transpose(2, self.axis).contiguous().unbind()
+        tables = [weights] * len(by_node) if weights.dim() == 2 else weights.unbind()
+        belief, tops = by_node[-1], []
+        for scores, table in zip(by_node[-2::-1], tables[:0:-1], strict=True):
+            tops.append(belief.detach().amax(axis, keepdim=True))
+            own = (belief - tops[-1]).exp()
+            belief = scores + (own.mm(table) if axis else table.mm(own)).log()
+        start = self.tensors.start if axis else self.tensors.start[:, None]
+        return (belief + start).logsumexp(axis) + torch.cat(tops, axis).sum(axis)
 
     def log_partition(self) -> Tensor:
         return self._log_partitions(*self._scores())

@@ -86,18 +86,23 @@ class TorchStruct:
 def build(contender: Callable[[Tensors], Any], case: Case, mode: str) -> Call:
     tensors = case.tensors(requires_grad=mode in (cases.TRAINING, cases.MARGINALS_TRAINING))
     tensors.emissions.requires_grad |= mode == cases.MARGINALS
-    crf = contender(tensors)
+    # Trees that come with the batch are new at every call, and so is whatever is found from them.
+    fixed = None if case.own_trees else contender(tensors)
+
+    def crf() -> Any:
+        return fixed or contender(tensors)
+
     incoming = torch.randn_like(tensors.emissions) if mode == cases.MARGINALS_TRAINING else None
 
     def differentiate(result: Tensor) -> Sequence[Tensor]:
         return [result, *torch.autograd.grad(result, tensors.scores, incoming)]
 
     calls: dict[str, Call] = {
-        cases.TRAINING: lambda: differentiate(crf.loss()),
-        cases.MARGINALS_TRAINING: lambda: differentiate(crf.marginals(create_graph=True)),
-        cases.DECODING: lambda: [crf.decode()],
-        cases.MARGINALS: lambda: [crf.marginals()],
-        cases.LOG_PARTITION: lambda: [crf.log_partition()],
+        cases.TRAINING: lambda: differentiate(crf().loss()),
+        cases.MARGINALS_TRAINING: lambda: differentiate(crf().marginals(create_graph=True)),
+        cases.DECODING: lambda: [crf().decode()],
+        cases.MARGINALS: lambda: [crf().marginals()],
+        cases.LOG_PARTITION: lambda: [crf().log_partition()],
     }
     return calls[mode]
 
