@@ -44,7 +44,7 @@ class Compiled(NamedTuple):
     ptx: str
     launches: int
 
-    def __repr__(self):
+    def __repr__(self):  # Without the PTX, which would bury a failure's message.
         return f"{self.name} on sm_{self.capability} with {self.constants}"
 
 

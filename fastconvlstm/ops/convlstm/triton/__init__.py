@@ -23,7 +23,7 @@ def forward(operands: Operands, options: Options, results: Results, saved: Saved
         kernels = StepKernels(layer, operands)
         if not plans.is_fused(layer, kernels.row_count, backward=False):
             ForwardPass(operands, options, kernels, LAYOUT).run(results, saved)
-        elif single_step.serves(operands, options):
+        elif single_step.serves(operands, options) and plans.is_short(layer, kernels.row_count):
             single_step.forward(operands, kernels, results, saved)
         else:
             plan = plans.plan_fused(layer, backward=False)

@@ -111,16 +111,22 @@ def find_table(layer: Layer) -> Table:
     return tiles.TABLES.get((layer.card.major, kind)) or tiles.TABLES[8, kind]
 
 
+def is_short(layer: Layer, row_count: int) -> bool:
+    """True if launches, more than arithmetic, bound a step."""
+    multiply_adds = row_count * 4 * layer.taps * layer.hidden_channels**2
+    rate = find_table(layer).multiply_adds * layer.card.multiprocessors
+    return multiply_adds < LONG_STEP_CYCLES * rate
+
+
 def is_fused(layer: Layer, row_count: int, backward: bool) -> bool:
     """True if the step kernel does the convolution, and False if cuDNN does."""
     if layer.precision == "float64" or layer.card.major < 8:
         return False
     if backward and layer.taps > 1 and layer.padding_mode in ("reflect", "replicate"):
         return False
-    table, terms = find_table(layer), layer.taps * layer.hidden_channels
-    multiply_adds = row_count * 4 * layer.hidden_channels * terms
-    if multiply_adds < LONG_STEP_CYCLES * table.multiply_adds * layer.card.multiprocessors:
+    if is_short(layer, row_count):
         return True
+    table, terms = find_table(layer), layer.taps * layer.hidden_channels
     # Backward, fusing saves only a map of C. Forward it saves 4C, and 4C more for the input.
     return not backward and table is not tiles.SCALAR_TABLE and terms < 2 * LONG_SUM_TERMS
 
@@ -181,4 +187,6 @@ def plan_fused(layer: Layer, backward: bool) -> StepPlan:
 def plan_single_step(layer: Layer, backward: bool) -> StepPlan:
     if backward:  # A warp covers 32 pixels of a channel, and a row a whole sector of packed gates.
         return plan_gates(layer)._replace(planar=True, rows=32, channels=16, part=16)
-    return plan_fused(layer, backward)._replace(planar=True, in_channels=layer.in_channels)
+    # Narrow, because each planar element needs registers for an address of its own.
+    plan = plan_fused(layer, backward)
+    return plan._replace(planar=True, channels=plan.part, in_channels=layer.in_channels)

@@ -94,7 +94,7 @@ def test_every_tile_fits_and_uses_tensor_cores(capability):
     kernels = compile_for([capability], launch_every_tile, capability // 10)
     fields = ("rows", "channels", "terms", "warps", "stages")
     found = {tuple(int(plan_field(kernel, name)) for name in fields) for kernel in kernels}
-    assert found == {tile for _, tile, _ in list_tiles(capability // 10)}
+    assert found >= {tile for _, tile, _ in list_tiles(capability // 10)}
     for kernel in kernels:
         assert_fits(kernel)
         if ".bf16" in kernel.ptx or plan_field(kernel, "precision") == "tf32":

@@ -3,6 +3,7 @@
 Only the last sample's programs run, and memory that is never touched costs nothing.
 """
 
+import math
 import os
 from itertools import pairwise
 
@@ -13,10 +14,9 @@ pytest.importorskip("triton")
 
 from triton.runtime.interpreter import interpreter_builder
 
-from bench.convlstm.forcing import forced_route
 from fastconvlstm.ops.convlstm import passes
 from fastconvlstm.ops.convlstm.problem import Gradients, ResultGradients
-from fastconvlstm.ops.convlstm.triton import launch, single_step
+from fastconvlstm.ops.convlstm.triton import launch, plans, single_step
 from tests.ops.convlstm.cases import Case, make_call
 
 CHANNELS, MAP_SIZE = 16, (8, 16)  # A sample is a whole number of tiles.
@@ -81,6 +81,6 @@ def test_the_last_sample_of_a_huge_batch(steps, return_sequences, backward, monk
         small = getattr(operands, name)
         huge[name] = small.new_empty(*small.shape[:axis], batch, *small.shape[axis + 1 :])
         huge[name].narrow(axis, batch - 1, 1).copy_(small)
-    with forced_route(fused=True):
-        found = run_passes(operands._replace(**huge), options, backward)
+    monkeypatch.setattr(plans, "LONG_STEP_CYCLES", math.inf)  # Or torch would convolve it all.
+    found = run_passes(operands._replace(**huge), options, backward)
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
