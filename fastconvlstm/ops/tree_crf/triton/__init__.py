@@ -46,6 +46,7 @@ class _Runs:
         self.parent_labels = min(max(TILE // labels, 1), labels)
         self.group = min(max(TILE // labels**2, 1), MOST_NODES)
         self.options = {"SIZE": self.size, "LABELS": labels, "num_warps": WARPS}
+        self.options["maxnreg"] = 128  # Left to itself, ptxas spills to reach a lower count.
 
     def upward(self, sums: bool) -> None:
         emissions, transitions, start, parents, mask, num_labels, labels = self.problem
