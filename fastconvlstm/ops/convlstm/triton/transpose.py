@@ -108,7 +108,7 @@ def _copy(source, is_read, target, is_written):
 
 def choose_tile(pixels: int, width: int) -> tuple[tuple[int, int], int]:
     """A tile's pixels and channels, and how many tiles cover a frame."""
-    tile = (16, 64) if pixels <= 16 else (128, 16) if width <= 16 else (64, 32)
+    tile = (16, 64) if pixels <= 16 else (64, 16) if width <= 16 else (64, 32)
     return tile, count_blocks(pixels, tile[0]) * count_blocks(width, tile[1])
 
 
