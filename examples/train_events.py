@@ -38,7 +38,7 @@ RECIPES: Recipes = {
         "optimizer": "adamw",
         "learning_rate": 4e-3,
         "batch_size": 64,
-        "epochs": 20,
+        "epochs": 8,
     },
     "paper": {
         "features": "raw",

@@ -43,17 +43,18 @@ from training.run_folder import claim_folder
 RECIPES: Recipes = {
     "default": {
         "backbone": "resnet18",
-        "backbone_stage": -1,
+        "backbone_stage": -2,
         "fine_tune": False,
         "differences": True,
+        "frames": 32,
         "frame_size": (112, 144),
         "crop_size": 0,
-        "hidden_channels": 64,
+        "hidden_channels": 32,
         "dropout": 0.3,
         "optimizer": "adamw",
         "learning_rate": 1e-3,
         "batch_size": 12,
-        "iterations": 200,
+        "iterations": 150,
         "held_out": 0.25,
     },
     "paper": {
@@ -61,6 +62,7 @@ RECIPES: Recipes = {
         "backbone_stage": -1,
         "fine_tune": True,
         "differences": False,
+        "frames": 20,
         "frame_size": (256, 340),
         "crop_size": 224,
         "hidden_channels": 256,
@@ -85,7 +87,7 @@ def parse_options(arguments: Sequence[str] | None) -> argparse.Namespace:
     add("--fine-tune", action=switch, help="train the backbone too; if not, it runs once a clip")
     add("--differences", action=switch, help="look at differences of frames, not at frames")
     add("--mirror", action=switch, default=True, help="turn off if left and right are classes")
-    add("--frames", type=number(int, 3, 1000), default=20, help="taken from each clip")
+    add("--frames", type=number(int, 3, 1000), help="taken from each clip")
     add("--frame-size", type=number(int, 16, 2048), nargs=2, metavar=("HEIGHT", "WIDTH"))
     add("--crop-size", type=number(int, 0), help="0 for whole frames")
     add("--hidden-channels", type=number(int, 1, 4096))
