@@ -20,7 +20,6 @@ CLASSES, FRAMES, SIDE = 7, 20, 224
 STEPS = {
     "as drawn": "Plain PyTorch as the paper draws it: both frames of each pair through AlexNet",
     "shared": "Each frame through AlexNet once",
-    "channels last": "AlexNet with its channels last",
     OURS: "Our ConvLSTM kernels: `InteractionModel`",
 }
 
@@ -53,18 +52,12 @@ def plain_forward(model: InteractionModel, step: str) -> Callable[[Tensor], Tens
     head.add_module("convlstm", cell)
 
     def forward(frames: Tensor) -> Tensor:
-        if step == "channels last":
-            features = model.features(frames)
-        else:
-            images = (frames - model.input_mean[:, None, None]) / model.input_std[:, None, None]
-            if step == "as drawn":
-                images = torch.stack([images[:, :-1], images[:, 1:]], dim=2)
-            features = model.backbone(images.flatten(0, -4)).unflatten(0, images.shape[:-3])
         if step == "as drawn":
-            pairs = head.pair_convolution(features.flatten(0, 1).transpose(1, 2))
-            pairs = pairs.squeeze(2).unflatten(0, features.shape[:2]).unbind(1)
+            images = torch.stack([frames[:, :-1], frames[:, 1:]], dim=2).flatten(0, 1)
+            joined = head.pair_convolution(model.features(images).transpose(1, 2))
+            pairs = joined.squeeze(2).unflatten(0, (len(frames), -1)).unbind(1)
         else:
-            pairs = head.pair_convolution(features.transpose(1, 2)).unbind(2)
+            pairs = head.pair_convolution(model.features(frames).transpose(1, 2)).unbind(2)
         hidden = memory = torch.zeros_like(pairs[0])
         for pair in pairs:
             hidden, memory = cell(pair, hidden, memory)
