@@ -169,7 +169,7 @@ class _Timeline:
     def frames(self) -> Iterator[tuple[float, av.VideoFrame]]:
         time = None
         for frame in self.container.decode(self.video):
-            stamp = frame.best_effort_timestamp
+            stamp = getattr(frame, "best_effort_timestamp", frame.pts)  # older PyAV has only pts
             if stamp is None:
                 time = 0.0 if time is None else time + _frame_seconds(self.video)
             else:
