@@ -1,0 +1,42 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+from fastconvlstm.data.files import DataError
+from fastconvlstm.models import EventModel, InteractionModel, checkpoint_of, load_model
+
+# Tiny random models, each saved with an input and its output. They are never written again.
+STORED = Path(__file__).parent / "format_1"
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"), [("events.pt", EventModel), ("interactions.pt", InteractionModel)]
+)
+def test_checkpoints_of_format_1_keep_their_meaning(name, kind):
+    stored = torch.load(STORED / name, weights_only=True)
+    model = load_model(STORED / name, kind)
+    torch.testing.assert_close(model(stored["input"]), stored["output"], atol=1e-4, rtol=0)
+
+
+def test_another_models_checkpoint_is_refused():
+    with pytest.raises(DataError, match=r"events\.pt: expected a checkpoint of InteractionModel"):
+        load_model(STORED / "events.pt", InteractionModel)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda path: os.truncate(path, 5000), "a whole checkpoint"),
+        (lambda path: torch.save({"weights": Path("code")}, path), "a whole checkpoint"),
+        (lambda path: torch.save({"weight": torch.ones(1)}, path), "a fastconvlstm checkpoint"),
+        (lambda path: torch.save({"format_version": 2}, path), "format version 1, got 2"),
+    ],
+    ids=["truncated", "pickled object", "state dict", "newer"],
+)
+def test_other_files_are_refused_by_name(tmp_path, change, message):
+    torch.save(checkpoint_of(EventModel(2)), tmp_path / "checkpoint.pt")
+    change(tmp_path / "checkpoint.pt")
+    with pytest.raises(DataError, match=rf"checkpoint\.pt: expected {message}"):
+        load_model(tmp_path, EventModel)
