@@ -42,7 +42,7 @@ class StepKernels:
         if kernel is backward_shares:
             programs *= plan.shares
         # Whether a step of odd channels starts on a vector would depend on B and on the step.
-        unaligned = _PLANAR_POINTERS if plan.planar else ("mask",)
+        unaligned: tuple[str, ...] = _PLANAR_POINTERS if plan.planar else ("mask",)
         if plan.hidden_channels % VECTOR:
             unaligned = kernel.pointers
         kernel.launch(programs, tensors, (*self.sizes, *integers), plan, unaligned)
