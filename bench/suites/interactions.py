@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -32,7 +33,8 @@ def build(step: str, batch: int, device: str) -> Call:
     labels = torch.randint(CLASSES, (batch,)).to(device)
     forward = model if step == OURS else plain_forward(model, step)
     optimizer = torch.optim.RMSprop(model.parameters(), lr=1e-5)
-    checked = [next(model.backbone.parameters()), *model.head.pair_convolution.parameters()]
+    pair_convolution = model.get_submodule("head.pair_convolution")
+    checked = [next(model.backbone.parameters()), *pair_convolution.parameters()]
 
     def train() -> Sequence[Tensor]:
         optimizer.zero_grad()
@@ -46,7 +48,7 @@ def build(step: str, batch: int, device: str) -> Call:
 
 def plain_forward(model: InteractionModel, step: str) -> Callable[[Tensor], Tensor]:
     """Swaps the model's ConvLSTM for a plain cell with the same weights, and runs the rest."""
-    head = model.head
+    head: Any = model.head
     weight_ih, weight_hh, bias = (weight.detach() for weight in head.convlstm.parameters())
     cell = PlainCell(torch.cat([weight_ih, weight_hh], 1), bias)
     head.add_module("convlstm", cell)

@@ -118,7 +118,8 @@ def _frame_seconds(stream: av.VideoStream) -> float:
 def _frame_times(container: InputContainer, path: Path) -> np.ndarray:
     """Each frame's seconds after the first, from the packets alone: nothing is decoded."""
     video = container.streams.video[0]
-    stamps, reached = [], 0.0
+    stamps: list[int | None] = []
+    reached = 0.0
     for packet in container.demux():
         if packet.size == 0:
             continue

@@ -4,7 +4,7 @@ import contextlib
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
@@ -63,8 +63,11 @@ def _timm_model(
         raise ValueError(f"backbone: expected 'alexnet' or a model of timm, got {name!r}")
     with _naming_weights(name, "imagenet"):
         published = timm.get_pretrained_cfg(name)
-        size = {"img_size": image_size} if published and published.fixed_input_size else {}
-        network = timm.create_model(name, pretrained=weights == "imagenet", num_classes=0, **size)
+        is_fixed = published is not None and published.fixed_input_size
+        size: dict[str, Any] = {"img_size": image_size} if is_fixed else {}
+        network: Any = timm.create_model(
+            name, pretrained=weights == "imagenet", num_classes=0, **size
+        )
     if not hasattr(network, "prune_intermediate_layers"):
         raise ValueError(f"backbone: expected a model whose maps timm can give, got {name!r}")
     cut = _TimmStage(network, stage, vectors)
@@ -76,16 +79,16 @@ def _timm_model(
 
 
 class _TimmStage(nn.Module):
-    def __init__(self, network: nn.Module, stage: int, vectors: bool) -> None:
+    def __init__(self, network: Any, stage: int, vectors: bool) -> None:
         super().__init__()
         self.network, self.vectors = network, vectors
         try:
-            self.stages = network.prune_intermediate_layers([stage], prune_norm=True)  # type: ignore[operator]
+            self.stages = network.prune_intermediate_layers([stage], prune_norm=True)
         except AssertionError as error:
             raise ValueError(f"backbone_stage: {error}") from None
 
     def forward(self, images: Tensor) -> Tensor:
-        (maps,) = self.network.forward_intermediates(  # type: ignore[operator]
+        (maps,) = self.network.forward_intermediates(
             images, indices=self.stages, stop_early=True, intermediates_only=True
         )
         return maps.mean((2, 3)) if self.vectors else maps

@@ -133,8 +133,8 @@ class EventModel(nn.Module):
         for lstm in self.lstms:
             weight_ih, weight_hh, bias_ih, bias_hh = lstm.parameters()
             with torch.autocast("cpu", enabled=False):
-                bias_ih = bias_ih + weight_ih @ projection.bias
-                weights = weight_ih @ projection.weight, weight_hh, bias_ih, bias_hh
+                folded_bias = bias_ih + weight_ih @ projection.bias
+                weights = weight_ih @ projection.weight, weight_hh, folded_bias, bias_hh
                 layout = {"bidirectional": False, "batch_first": False}
                 outputs = torch.lstm(
                     inputs, (zeros, zeros), weights, True, 1, 0.0, self.training, **layout
