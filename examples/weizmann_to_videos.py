@@ -1,6 +1,6 @@
 """Writes the Weizmann silhouettes as H.264 files, and a CSV file for train_interactions.py.
 
-    python examples/weizmann_to_videos.py classification_masks.mat weizmann
+    python examples/weizmann_to_videos.py original_masks.mat weizmann
 
 The data is from Blank, Gorelick, Shechtman, Irani and Basri, "Actions as Space-Time Shapes".
 Reading it needs scipy.
