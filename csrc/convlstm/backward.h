@@ -23,7 +23,7 @@ class Backward {
         input_(workspace, gradients.weight_ih.data ? layer.batch : 0, engine_.input_planes,
                layer.pixels),
         old_hidden_(workspace, gradients.weight_hh.data ? layer.batch : 0, planes_, layer.pixels),
-        first_cell_(workspace, layer.batch, planes_, layer.pixels),
+        first_cell_(workspace, layer.c_0.data ? layer.batch : 0, planes_, layer.pixels),
         grad_hidden_(workspace, layer.batch, planes_, layer.pixels),
         grad_cell_(workspace, layer.batch, planes_, layer.pixels),
         grad_frame_(workspace, layer.batch,
@@ -69,7 +69,7 @@ class Backward {
   void read_final_gradients() {
     __builtin_memset(bias_sums_, 0, engine_.max_shares() * planes_ * kBlockFloats * sizeof(double));
     engine_.for_each_stretch([&](Index sample, Range pixels) {
-      first_cell_.read(sample, pixels, frame_of(layer_.c_0, sample));
+      if (layer_.c_0.data) first_cell_.read(sample, pixels, frame_of(layer_.c_0, sample));
       grad_frame_.read(sample, pixels, frame_of(incoming_.h_n, sample));
       grad_cell_.read(sample, pixels, frame_of(incoming_.c_n, sample));
       if (gradients_.peephole.data) grad_peepholes_.clear(sample, pixels);
@@ -119,6 +119,16 @@ class Backward {
     });
   }
 
+  Elements<const float> old_cells_of(Index sample, Index plane) const {
+    static constexpr float kZeros[kLanes] = {};
+    if (const Index step = previous_step_[sample]; step != kNoStep) {
+      const float* saved = incoming_.saved + engine_.saved_offset(step, sample, plane);
+      return {saved + kGates * kLanes, kRecordFloats};
+    }
+    if (!layer_.c_0.data) return {kZeros, 0};
+    return {first_cell_.at(sample, plane), kLanes};
+  }
+
   void transform_wave(Index step, Index wave) {
     const auto hidden_of = [&](Index sample) { return old_hidden_.at(sample, 0); };
     engine_.for_each_share(
@@ -147,15 +157,9 @@ class Backward {
     const Index output_stride =
         from_outputs_.is_identity() ? grad_gates.row_stride() : kBlockFloats;
     engine_.tiling.for_each_tile(tiles, [&](Index, const Tile& tile) FCL_LAMBDA {
-      const Index sample = engine_.sample_of(tile), previous = previous_step_[sample];
+      const Index sample = engine_.sample_of(tile);
       const float* const saved = incoming_.saved + engine_.saved_offset(step, sample, plane);
-      const Elements<const float> old_cells =
-          previous == kNoStep
-              ? Elements<const float>{first_cell_.at(sample, plane), kLanes}
-              : Elements<const float>{incoming_.saved +
-                                          engine_.saved_offset(previous, sample, plane) +
-                                          kGates * kLanes,
-                                      kRecordFloats};
+      const Elements<const float> old_cells = old_cells_of(sample, plane);
       const float* const grad_hiddens = grad_hidden_.at(sample, plane);
       float* const grad_cells = grad_cell_.at(sample, plane);
       float* const grad_convolved =

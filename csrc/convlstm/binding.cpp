@@ -31,9 +31,10 @@ const ConvLstmKernels& active_convlstm_kernels() {
 
 namespace {
 
-// Steps, batch, map, kernel, activation, gate activation, gate order, padding mode, reverse.
+// Steps, batch, map, kernel, activation, gate activation, gate order, padding mode, reverse,
+// frugal.
 using Description = std::tuple<Index, Index, std::vector<Index>, std::vector<Index>, int, int,
-                               std::string, int, bool>;
+                               std::string, int, bool, bool>;
 
 Index product(std::initializer_list<Index> sizes) {
   Index total = 1;
@@ -73,8 +74,8 @@ View<T, 4> sequence_view(const Layer& layer, py::handle array, const char* name,
 }
 
 Layer read_layer(const Description& description, const py::tuple& operands) {
-  const auto& [steps, batch, map, kernel, activation, gate_activation, order, padding_mode,
-               reverse] = description;
+  const auto& [steps, batch, map, kernel, activation, gate_activation, order, padding_mode, reverse,
+               frugal] = description;
   Layer layer{};
   layer.steps = at_least_one(steps, "steps");
   layer.batch = at_least_one(batch, "batch");
@@ -83,6 +84,7 @@ Layer read_layer(const Description& description, const py::tuple& operands) {
   layer.gates = gate_options(activation, gate_activation, order);
   layer.padding_mode = PaddingMode(padding_mode);
   layer.reverse = reverse;
+  layer.frugal = frugal;
   check_padding(layer);
 
   const Index channels = at_least_one(

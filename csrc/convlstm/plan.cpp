@@ -35,7 +35,7 @@ constexpr Index kSumsBytes = 400 << 10;          // A block's sums should stay i
 constexpr Index kFreshWeightsBytes = 256 << 10;  // And so should weights between making and use.
 constexpr Index kMaxBlockRows = 96;
 constexpr Index kMaxChunk = 256;
-constexpr double kMaxKeptBytes = 512 << 20;
+constexpr double kMaxKeptBytes = 512 << 20, kMaxFrugalKeptBytes = 8 << 20;
 constexpr double kMaxTeamGradientBytes = 4 << 20;
 
 PlanOverride forced{};
@@ -116,7 +116,8 @@ double size_blocks(const Layer& layer, const PlanRequest& request, const Product
   double multiply = weights * used_rows * (kMultiplyAdd + kStoreSum / plan.chunk);
   double prepare = weights * kTransformWeight + entries * layer.taps * kReadWeight;
   if (plan.keep_weights) {
-    if (weight_bytes > kMaxKeptBytes && !forced.weights) return kInfinity;
+    const double most_bytes = layer.frugal ? kMaxFrugalKeptBytes : kMaxKeptBytes;
+    if (weight_bytes > most_bytes && !forced.weights) return kInfinity;
     const double stream =
         weights * kStreamFromMemory * std::min(weight_bytes / kSharedCacheBytes, 1.0);
     // Prefetching hides most of the shorter of the two.
@@ -174,7 +175,8 @@ void share_among_threads(const Layer& layer, const PlanRequest& request, const P
 
   // Transforming the weight gradient back costs as much as a few rows do, and as much as a few
   // dozen once it has outgrown the cache or has a value for each point.
-  Index wanted = weight_bytes > kMaxTeamGradientBytes || plan.points == layer.taps ? 256 : 96;
+  Index wanted = weight_bytes > kSharedCacheBytes / 2 || plan.points == layer.taps ? 256 : 96;
+  if (layer.frugal) wanted /= 4;
   if (forced.history_rows) wanted = forced.history_rows;
   if (!request.weight_gradient) wanted = 1;
   plan.history_rows =

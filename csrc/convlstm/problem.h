@@ -31,6 +31,7 @@ struct Layer {
   GateOptions gates;
   PaddingMode padding_mode;
   bool reverse;
+  bool frugal;  // The caller would give some time to save memory.
 
   View<const float, 4> input;            // (T, B, Cin, pixels)
   View<const float, 4> convolved_input;  // (T, B, 4C, pixels)

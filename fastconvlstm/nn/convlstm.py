@@ -54,7 +54,7 @@ class ConvLSTM(ConvLSTMBase):
             "hard_sigmoid" (x / 6 + 0.5, clipped) or "hard_sigmoid_keras2" (x / 5 + 0.5, clipped).
         gate_activation: Of the gates i, f and o, from the same list.
         return_sequences: If False, the output is only the last layer's final h.
-        recompute: Saves most of the training memory, by running the forward pass twice.
+        recompute: Saves most of the training memory, by running the forward pass again.
 
     Example:
         >>> layer = ConvLSTM(3, 16, kernel_size=3, num_layers=2)

@@ -127,6 +127,7 @@ def _describe(operands: Operands, options: Options) -> tuple[Any, Any]:
         *gate_arguments(options),
         PADDING_MODES.index(options.padding_mode),
         options.reverse,
+        options.recompute,
     )
     per_position = (
         None

@@ -16,10 +16,11 @@ from fastconvlstm.ops.convlstm.problem import (
     Saved,
 )
 
-# Kept states cost 2T / SPAN maps and one span's gates 5 SPAN, which balance at T = 40. A constant
-# keeps shapes simple under torch.compile.
+# The state before every other span is kept. That costs T / SPAN maps and one span's gates 5 SPAN,
+# which balance at T = 80. A constant keeps shapes simple under torch.compile.
 SPAN = 4
 
+State = tuple[Tensor, Tensor]
 _Optional = TypeVar("_Optional", Tensor, Tensor | None)
 
 
@@ -34,7 +35,7 @@ def cut(sequence: _Optional, span: slice) -> _Optional:
 
 
 def span_call(
-    operands: Operands, options: Options, span: slice, state: tuple[Tensor, Tensor] | None
+    operands: Operands, options: Options, span: slice, state: State | None
 ) -> tuple[Operands, Options]:
     """The part of a call that covers `span`, from `state` or else from the call's own."""
     part = operands._replace(input=cut(operands.input, span), mask=cut(operands.mask, span))
@@ -49,13 +50,17 @@ def forward_in_spans(
     options: Options,
     output: Tensor | None,
     length: int,
-    ends: Iterable[tuple[Tensor, Tensor]],
+    ends: Iterable[State],
 ) -> None:
     """Runs `length` steps at a time. Each span leaves its state in the next buffers of `ends`."""
     state = None
     for span, end in zip(span_slices(options.steps, length, options.reverse), ends, strict=True):
         forward(*span_call(operands, options, span, state), Results(cut(output, span), *end), None)
         state = end
+
+
+def _new_state(operands: Operands, saved: Saved) -> State:
+    return saved.cells.new_empty(operands.state_shape), saved.cells.new_empty(operands.state_shape)
 
 
 class Recomputing:
@@ -65,7 +70,7 @@ class Recomputing:
         self.kernels = kernels
 
     def allocate_saved(self, operands: Operands, options: Options) -> Saved:
-        shape = ((options.steps - 1) // SPAN, *operands.state_shape)
+        shape = ((options.steps - 1) // (2 * SPAN), *operands.state_shape)
         cells = operands.weight_hh.new_empty(shape, dtype=options.accumulator_dtype)
         return Saved(cells.new_empty(0), cells, torch.empty_like(cells))
 
@@ -74,7 +79,12 @@ class Recomputing:
     ) -> None:
         if saved is None:
             return self.kernels.forward(operands, options, results, None)
-        ends = [*zip(saved.hiddens, saved.cells, strict=True), (results.h_n, results.c_n)]
+        passing = _new_state(operands, saved)
+        ends = [
+            (saved.hiddens[index // 2], saved.cells[index // 2]) if index % 2 else passing
+            for index in range((options.steps - 1) // SPAN)
+        ]
+        ends.append((results.h_n, results.c_n))
         forward_in_spans(self.kernels.forward, operands, options, results.output, SPAN, ends)
 
     def backward(
@@ -85,22 +95,30 @@ class Recomputing:
         incoming: ResultGradients,
         gradients: Gradients,
     ) -> None:
-        def new_state() -> Tensor:
-            return saved.cells.new_empty(operands.state_shape)
+        without_output = options._replace(return_sequences=False)
+
+        def redo(span: slice, start: State | None, span_saved: Saved | None) -> State:
+            end = _new_state(operands, saved)
+            call = span_call(operands, without_output, span, start)
+            self.kernels.forward(*call, Results(None, *end), span_saved)
+            return end
 
         of_parameters = gradients[1:5]
         totals = [
             None if gradient is None else torch.zeros_like(gradient, dtype=saved.cells.dtype)
             for gradient in of_parameters
         ]
-        starts = [None, *zip(saved.hiddens, saved.cells, strict=True)]
+        kept = [None, *zip(saved.hiddens, saved.cells, strict=True)]
         spans = span_slices(options.steps, SPAN, options.reverse)
         of_end = incoming.h_n, incoming.c_n
-        for span, start in zip(spans[::-1], starts[::-1], strict=True):
-            call = span_call(operands, options._replace(return_sequences=False), span, start)
+        for index, span in reversed(list(enumerate(spans))):
+            start = kept[index // 2]
+            if index % 2:
+                start = redo(spans[index - 1], start, None)
+            call = span_call(operands, without_output, span, start)
             span_saved = self.kernels.allocate_saved(*call)
-            self.kernels.forward(*call, Results(None, new_state(), new_state()), span_saved)
-            of_start = gradients[5:] if start is None else (new_state(), new_state())
+            redo(span, start, span_saved)
+            of_start = gradients[5:] if start is None else _new_state(operands, saved)
             self.kernels.backward(
                 *call,
                 span_saved,

@@ -47,6 +47,7 @@ def call_natively(map_size=(4, 4), **changes):
     pixels = map_size[0] * map_size[1]
     description = {"steps": 1, "batch": 1, "map": map_size, "kernel": (3, 3), "activation": 1}
     description |= {"gate_activation": 0, "order": "ifgo", "padding_mode": 0, "reverse": False}
+    description["frugal"] = False
     operands = dict.fromkeys(Operands._fields)
     operands |= {"input": zeros(1, 1, 2, pixels), "weight_ih": zeros(4, 2, 9)}
     operands["weight_hh"] = zeros(4, 1, 9)

@@ -203,3 +203,9 @@ def test_wrong_arguments_of_the_backward_op_are_named(position, value, message):
     rest[position] = value
     with pytest.raises((TypeError, ValueError), match=message):
         BACKWARD(*operands, *options, *rest)
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize("steps", [4, 5, 8, 9, 12, 13, 16, 22])
+def test_recomputing_over_any_number_of_spans(steps, reverse):
+    check_case(Case(steps=steps, reverse=reverse, mask=True, recompute=True), "cpu")
