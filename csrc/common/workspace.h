@@ -26,6 +26,12 @@ class Workspace {
   void* newest_block_;
 };
 
+// Always inlined, so that no copy built for one instruction set is shared with another.
+template <class T>
+inline __attribute__((always_inline)) T* allocate(Workspace& workspace, Index count) {
+  return static_cast<T*>(workspace.allocate(count, sizeof(T)));
+}
+
 // Asks for huge pages behind a large buffer, which makes its first use several times cheaper.
 void advise_huge_pages(void* data, Index bytes);
 

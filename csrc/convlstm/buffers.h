@@ -7,11 +7,6 @@
 
 namespace fcl::FCL_TARGET {
 
-template <class T>
-T* allocate(Workspace& workspace, Index count) {
-  return static_cast<T*>(workspace.allocate(count, sizeof(T)));
-}
-
 // Rounds a stride up to an odd number of cache lines, so that its multiples use every cache set.
 constexpr Index spread(Index floats) { return (ceil_div(floats, 16) | 1) * 16; }
 

@@ -194,7 +194,7 @@ class Binary {
 
   static FCL_INLINE void receive(const Step& step, float* beliefs, const Rows& messages) {
     float* above = beliefs + step.parent * 2 * kSamples + kSamples;
-    const float* before = step.first_child | (step.parent < 0) ? kZeros : above;
+    const float* before = (step.first_child | (step.parent < 0)) ? kZeros : above;
     each([&](auto r)
              FCL_LAMBDA { store(above + r * kLanes, load(before + r * kLanes) + messages[r]); });
   }

@@ -16,11 +16,6 @@ template <class T>
 constexpr T kNaN = T(__builtin_nan(""));
 
 template <class T>
-T* allocate(Workspace& workspace, Index count) {
-  return static_cast<T*>(workspace.allocate(count, sizeof(T)));
-}
-
-template <class T>
 FCL_INLINE void clear(T* values, Index count) {
   __builtin_memset(values, 0, count * sizeof(T));
 }

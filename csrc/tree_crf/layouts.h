@@ -99,7 +99,7 @@ class LabelsInLanes {
   // Mostly saves the copy that `emissions` makes. The row's vectors must then go through `pad`.
   FCL_INLINE const T* unpadded_emissions(Index row, Index node) const {
     const Index at = place(row, node);
-    return unrestricted_ & (at <= whole_rows_end_) ? emissions_ + at : emissions(row, node);
+    return (unrestricted_ & (at <= whole_rows_end_)) ? emissions_ + at : emissions(row, node);
   }
 
   // Also turns NaN into +inf.
@@ -116,8 +116,8 @@ class LabelsInLanes {
       V values = load_padded(source + at, size - at, emissions_ + size_);
       if (range.end - range.first < size) {
         const V label = labels(vector);
-        values =
-            (label >= T(range.first)) & (label < T(range.end)) ? values : broadcast(-kInfinity<T>);
+        values = ((label >= T(range.first)) & (label < T(range.end))) ? values
+                                                                      : broadcast(-kInfinity<T>);
       }
       store(buffer_ + at, values);
     }
