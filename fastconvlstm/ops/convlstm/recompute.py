@@ -1,5 +1,6 @@
 """Trades time for memory: keeps the state every few steps, and redoes the steps between."""
 
+import math
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
@@ -19,6 +20,7 @@ from fastconvlstm.ops.convlstm.problem import (
 # The state before every other span is kept. That costs T / SPAN maps and one span's gates 5 SPAN,
 # which balance at T = 80. A constant keeps shapes simple under torch.compile.
 SPAN = 4
+_SPARE = 2  # Values after the kept states, since torch.compile specialises on sizes of 0 and 1.
 
 State = tuple[Tensor, Tensor]
 _Optional = TypeVar("_Optional", Tensor, Tensor | None)
@@ -59,6 +61,13 @@ def forward_in_spans(
         state = end
 
 
+def _kept_states(operands: Operands, saved: Saved) -> list[State]:
+    hiddens, cells = (
+        flat[:-_SPARE].view(-1, *operands.state_shape) for flat in (saved.hiddens, saved.cells)
+    )
+    return list(zip(hiddens, cells, strict=True))
+
+
 def _new_state(operands: Operands, saved: Saved) -> State:
     return saved.cells.new_empty(operands.state_shape), saved.cells.new_empty(operands.state_shape)
 
@@ -70,8 +79,8 @@ class Recomputing:
         self.kernels = kernels
 
     def allocate_saved(self, operands: Operands, options: Options) -> Saved:
-        shape = ((options.steps - 1) // (2 * SPAN), *operands.state_shape)
-        cells = operands.weight_hh.new_empty(shape, dtype=options.accumulator_dtype)
+        size = (options.steps - 1) // (2 * SPAN) * math.prod(operands.state_shape) + _SPARE
+        cells = operands.weight_hh.new_empty(size, dtype=options.accumulator_dtype)
         return Saved(cells.new_empty(0), cells, torch.empty_like(cells))
 
     def forward(
@@ -79,9 +88,9 @@ class Recomputing:
     ) -> None:
         if saved is None:
             return self.kernels.forward(operands, options, results, None)
-        passing = _new_state(operands, saved)
+        kept, passing = _kept_states(operands, saved), _new_state(operands, saved)
         ends = [
-            (saved.hiddens[index // 2], saved.cells[index // 2]) if index % 2 else passing
+            kept[index // 2] if index % 2 else passing
             for index in range((options.steps - 1) // SPAN)
         ]
         ends.append((results.h_n, results.c_n))
@@ -108,7 +117,7 @@ class Recomputing:
             None if gradient is None else torch.zeros_like(gradient, dtype=saved.cells.dtype)
             for gradient in of_parameters
         ]
-        kept = [None, *zip(saved.hiddens, saved.cells, strict=True)]
+        kept = [None, *_kept_states(operands, saved)]
         spans = span_slices(options.steps, SPAN, options.reverse)
         of_end = incoming.h_n, incoming.c_n
         for index, span in reversed(list(enumerate(spans))):
