@@ -88,6 +88,7 @@ class Recomputing:
     ) -> None:
         if saved is None:
             return self.kernels.forward(operands, options, results, None)
+        saved.hiddens[-_SPARE:] = saved.cells[-_SPARE:] = 0
         kept, passing = _kept_states(operands, saved), _new_state(operands, saved)
         ends = [
             kept[index // 2] if index % 2 else passing
