@@ -57,7 +57,8 @@ bench-publish: $(VENV)/installed-bench ## Do the same, and update bench/results 
 
 test-oldest: ## Run the ops' tests with the oldest supported torch and triton, in their own venv
 	$(MAKE) $(OLDEST_VENV)/installed-oldest VENV=$(OLDEST_VENV) REQUIRE="$(OLDEST)"
-	OMP_NUM_THREADS=1 "$(OLDEST_VENV)/bin/python" -m pytest -n 2 --dist worksteal tests/ops $(ARGS)
+	OMP_NUM_THREADS=1 "$(OLDEST_VENV)/bin/python" -m pytest -n 2 --dist worksteal tests/ops tests/nn \
+	-k "not onnx" $(ARGS)
 
 # These install nothing and need no network. docs/gpu.md lists what $(PYTHON) must already have.
 test-gpu: build-for-gpu ## Run the Triton kernels' tests on a card

@@ -62,7 +62,7 @@ def run_with_geometry(operands: Operands, options: Options, geometry: Geometry) 
     if options.steps <= length:
         return _convolve_and_run(operands, options, geometry, margins)
 
-    span_options = options._replace(cell_dtype=options.accumulator_dtype, recompute=False)
+    span_options = options._replace(cell_dtype=options.accumulator_dtype(), recompute=False)
     outputs: list[Any] = []
     state = None
     spans = span_slices(options.steps, length, False)

@@ -84,7 +84,7 @@ def resolve_options(operands: Operands, steps: int, settings: Settings) -> Optio
         cell_dtype = dtype if c_0 is None else c_0.dtype
     options = Options(choose_backend(weight_hh.device), steps, dtype, cell_dtype, *settings[:-1])
     if settings.keeps_cell_wide:
-        return options._replace(cell_dtype=options.accumulator_dtype)
+        return options._replace(cell_dtype=options.accumulator_dtype())
     return options
 
 

@@ -83,7 +83,7 @@ def check_call(operands: Operands, options: Options) -> None:
         raise ValueError("hx: expected a state to decode from, since input is None, got None")
     elif weight_ih is not None:
         raise ValueError("weight_ih: expected None, since input is None, got a tensor")
-    state_shape = operands.state_shape
+    state_shape = operands.state_shape()
     if len(state_shape) != weight_hh.dim():
         raise ValueError(f"hx: expected states with {weight_hh.dim()} axes, got {state_shape}")
 

@@ -31,7 +31,7 @@ STAGING_FLOATS = 4 << 20
 
 def allocate_saved(operands: Operands, options: Options) -> Saved:
     """One flat buffer: the gates and c in whole vectors of channels, and one number more."""
-    batch, hidden_channels, *map_size = operands.state_shape
+    batch, hidden_channels, *map_size = operands.state_shape()
     lanes = _kernels.lanes()
     channels = (hidden_channels + lanes - 1) // lanes * lanes
     size = options.steps * batch * channels * math.prod(map_size) * _kernels.saved_values + 1
@@ -76,7 +76,7 @@ def backward(
     staged = _in_float32(gradients)
     input, weight_ih, weight_hh, bias, peephole, h_0, c_0 = staged
     if peephole is not None:
-        batch, _, *map_size = operands.state_shape
+        batch, _, *map_size = operands.state_shape()
         peephole = peephole.new_empty(batch, len(peephole), *map_size)
     plan = _kernels.backward(
         *_describe(operands, options),
@@ -118,7 +118,7 @@ def _staged_floats(sequence: Tensor | None) -> int:
 
 def _describe(operands: Operands, options: Options) -> tuple[Any, Any]:
     input, weight_ih, weight_hh, bias, peephole, h_0, c_0, mask = operands
-    batch, _, *map_size = operands.state_shape
+    batch, _, *map_size = operands.state_shape()
     description = (
         options.steps,
         batch,

@@ -143,7 +143,7 @@ def _backward(*arguments: Any) -> tuple[Tensor, ...]:
     saved, incoming, wanted = Saved(*rest[:3]), ResultGradients(*rest[3:6]), rest[6]
     if len(wanted) != len(Gradients._fields):
         raise ValueError(f"wanted: expected {len(Gradients._fields)} flags, got {len(wanted)}")
-    like, shape = operands.weight_hh, operands.state_shape
+    like, shape = operands.weight_hh, operands.state_shape()
     for name, gradient in zip(ResultGradients._fields, incoming, strict=True):
         if gradient is not None:
             check_tensor(f"grad_{name}", gradient, like.device)

@@ -44,7 +44,7 @@ def _new_sequence(
 
 
 def allocate_results(operands: Operands, options: Options) -> Results:
-    like, shape = operands.weight_hh, operands.state_shape
+    like, shape = operands.weight_hh, operands.state_shape()
     output = None
     if options.return_sequences:
         output = _new_sequence(like, (options.steps, *shape), options.batch_major, options.dtype)
@@ -79,7 +79,7 @@ def backward(
     wanted: Sequence[bool],
 ) -> Gradients:
     gradients = allocate_gradients(operands, options, wanted)
-    if operands.state_shape[0] > 0:
+    if operands.state_shape()[0] > 0:
         kernels = _load_backend(options.backend, options.recompute)
         kernels.backward(operands, options, saved, incoming, gradients)
     else:

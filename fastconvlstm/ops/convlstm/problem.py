@@ -30,7 +30,7 @@ class Operands(NamedTuple):
     c_0: Tensor | None  # (B, C, *S); None is zero
     mask: Tensor | None  # (T, B) bool; True for a real frame
 
-    @property
+    # Not a property, which torch 2.10 cannot compile on a named tuple.
     def state_shape(self) -> tuple[int, ...]:
         if self.input is not None:
             shape = self.input.shape
@@ -69,7 +69,6 @@ class Options(NamedTuple):
     batch_major: bool = False  # The output is laid out so that swapping T and B is contiguous.
     recompute: bool = False
 
-    @property
     def accumulator_dtype(self) -> torch.dtype:
         return torch.float64 if self.dtype == torch.float64 else torch.float32
 

@@ -63,13 +63,15 @@ def forward_in_spans(
 
 def _kept_states(operands: Operands, saved: Saved) -> list[State]:
     hiddens, cells = (
-        flat[:-_SPARE].view(-1, *operands.state_shape) for flat in (saved.hiddens, saved.cells)
+        flat[:-_SPARE].view(-1, *operands.state_shape()) for flat in (saved.hiddens, saved.cells)
     )
     return list(zip(hiddens, cells, strict=True))
 
 
 def _new_state(operands: Operands, saved: Saved) -> State:
-    return saved.cells.new_empty(operands.state_shape), saved.cells.new_empty(operands.state_shape)
+    return saved.cells.new_empty(operands.state_shape()), saved.cells.new_empty(
+        operands.state_shape()
+    )
 
 
 class Recomputing:
@@ -79,8 +81,8 @@ class Recomputing:
         self.kernels = kernels
 
     def allocate_saved(self, operands: Operands, options: Options) -> Saved:
-        size = (options.steps - 1) // (2 * SPAN) * math.prod(operands.state_shape) + _SPARE
-        cells = operands.weight_hh.new_empty(size, dtype=options.accumulator_dtype)
+        size = (options.steps - 1) // (2 * SPAN) * math.prod(operands.state_shape()) + _SPARE
+        cells = operands.weight_hh.new_empty(size, dtype=options.accumulator_dtype())
         return Saved(cells.new_empty(0), cells, torch.empty_like(cells))
 
     def forward(

@@ -42,13 +42,13 @@ def update_state(
 
 def conv_lstm(operands: Operands, options: Options) -> Results:
     input, weight_ih, weight_hh, bias, peephole, h_0, c_0, mask = operands
-    dtype, accumulator_dtype = options.dtype, options.accumulator_dtype
+    dtype, accumulator_dtype = options.dtype, options.accumulator_dtype()
     margins = same_margins(weight_hh.shape[2:])
     over_map = (1,) * len(margins)
     if peephole is not None and peephole.dim() == 1:
         peephole = peephole.reshape(-1, *over_map)
     weight = (weight_hh if weight_ih is None else torch.cat([weight_ih, weight_hh], 1)).to(dtype)
-    zeros = weight.new_zeros(operands.state_shape)
+    zeros = weight.new_zeros(operands.state_shape())
     hidden = (zeros if h_0 is None else h_0).to(dtype)
     cell = (zeros if c_0 is None else c_0).to(accumulator_dtype)
     if mask is not None:

@@ -31,11 +31,11 @@ RUN_STEPS = 16
 
 def allocate_saved(operands: Operands, options: Options) -> Saved:
     """Packed: each step's gates, and the states that it leaves."""
-    batch, hidden_channels, *map_size = operands.state_shape
+    batch, hidden_channels, *map_size = operands.state_shape()
     like, rows = operands.weight_hh, (options.steps, batch, math.prod(map_size))
     return Saved(
         like.new_empty((*rows, 4 * hidden_channels), dtype=options.dtype),
-        like.new_empty((*rows, hidden_channels), dtype=options.accumulator_dtype),
+        like.new_empty((*rows, hidden_channels), dtype=options.accumulator_dtype()),
         like.new_empty((*rows, hidden_channels), dtype=options.dtype),
     )
 
@@ -75,8 +75,8 @@ class _Pass:
         self, operands: Operands, options: Options, kernels: GateKernels, layout: Layout
     ) -> None:
         self.operands, self.options, self.kernels, self.layout = operands, options, kernels, layout
-        self.narrow, self.wide = options.dtype, options.accumulator_dtype
-        batch, self.hidden_channels, *self.map_size = operands.state_shape
+        self.narrow, self.wide = options.dtype, options.accumulator_dtype()
+        batch, self.hidden_channels, *self.map_size = operands.state_shape()
         self.rows = (batch, math.prod(self.map_size))
         self.mask = None if operands.mask is None else operands.mask.contiguous()
 

@@ -180,7 +180,7 @@ def _distance_to_kinks(operands, options):
 
     functions = reference.ACTIVATION_FUNCTIONS
     kinked = {options.activation, options.gate_activation} & set(KINKS)
-    if kinked and math.prod(operands.state_shape) > 0:
+    if kinked and math.prod(operands.state_shape()) > 0:
         with mock.patch.dict(functions, {name: watching(name, functions[name]) for name in kinked}):
             reference.conv_lstm(operands, options._replace(dtype=torch.float32))
     return min(distances)
@@ -198,7 +198,7 @@ def check_against_reference(operands, options, unused=(), layout="contiguous"):
     """Compares the results, with and without autograd, and every wanted gradient."""
     before = [None if tensor is None else tensor.detach().clone() for tensor in operands]
     generator = torch.Generator().manual_seed(1)
-    shape, device = operands.state_shape, operands.weight_hh.device
+    shape, device = operands.state_shape(), operands.weight_hh.device
     incoming = {}
     for name in Results._fields:
         if name not in unused and (name != "output" or options.return_sequences):

@@ -18,7 +18,7 @@ def test_offsets_past_two_to_the_31(axis):
     # Only the pages that are written take up memory.
     memory = torch.from_numpy(np.empty(2**31 + 1000, np.float32))
     spread_out = memory.as_strided(input.shape, strides).copy_(input).requires_grad_()
-    incoming = {"output": torch.randn(2, *operands.state_shape)}
+    incoming = {"output": torch.randn(2, *operands.state_shape())}
     found = evaluate(operands._replace(input=spread_out), options, incoming)
     torch.testing.assert_close(found, evaluate(operands, options, incoming), rtol=0, atol=0)
 
@@ -33,7 +33,7 @@ def test_misaligned_operands(offset):
 
     operands, options = make_call(Case(peephole="channel"), "cpu")
     moved = Operands(*map(shifted, operands[:-1]), None)
-    incoming = {"h_n": torch.randn(operands.state_shape)}
+    incoming = {"h_n": torch.randn(operands.state_shape())}
     found = evaluate(moved, options, incoming)
     torch.testing.assert_close(found, evaluate(operands, options, incoming), rtol=0, atol=0)
 

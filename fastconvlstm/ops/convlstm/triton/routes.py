@@ -24,7 +24,7 @@ class StepKernels:
     """Launches the step kernels of one call. Its `forward` and `backward` are `GateKernels`."""
 
     def __init__(self, layer: Layer, operands: Operands) -> None:
-        batch, _, *map_size = operands.state_shape
+        batch, _, *map_size = operands.state_shape()
         self.layer, self.row_count = layer, batch * layer.pixels
         if self.row_count > MAX_ROWS:
             raise ValueError(

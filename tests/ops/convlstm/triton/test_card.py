@@ -33,9 +33,9 @@ each_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 def make_training(case, backend="triton", device=DEVICE):
     """Gives the operands, and a function for their results and gradients."""
     operands, options = make_call(case, backend, device)
-    shapes = {"h_n": operands.state_shape, "c_n": operands.state_shape}
+    shapes = {"h_n": operands.state_shape(), "c_n": operands.state_shape()}
     if case.return_sequences:
-        shapes["output"] = (case.steps, *operands.state_shape)
+        shapes["output"] = (case.steps, *operands.state_shape())
     generator = torch.Generator().manual_seed(1)
     incoming = {
         name: torch.randn(shape, generator=generator).to(device) for name, shape in shapes.items()
