@@ -55,7 +55,7 @@ bench: $(VENV)/installed-bench ## Run the CPU benchmarks, and print and save the
 bench-publish: $(VENV)/installed-bench ## Do the same, and update bench/results and the docs
 	"$(BIN)/python" -m bench --publish $(ARGS)
 
-test-oldest: ## Run the ops' tests with the oldest supported torch and triton, in their own venv
+test-oldest: ## Test the ops and layers on the oldest supported torch and triton, in their own venv
 	$(MAKE) $(OLDEST_VENV)/installed-oldest VENV=$(OLDEST_VENV) REQUIRE="$(OLDEST)"
 	OMP_NUM_THREADS=1 "$(OLDEST_VENV)/bin/python" -m pytest -n 2 --dist worksteal tests/ops tests/nn \
 	-k "not onnx" $(ARGS)

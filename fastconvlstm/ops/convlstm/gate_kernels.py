@@ -1,7 +1,7 @@
 """What `stepwise.py` asks of a pair of gate kernels.
 
 Every tensor is dense. B is the batch, P the pixels of a map and C the hidden channels. *Narrow*
-stands for `options.dtype` and *wide* for `options.accumulator_dtype()`. An axis of 4C holds the gates
+stands for `options.dtype` and *wide* for `options.accumulator_dtype`. An axis of 4C holds the gates
 in `options.gate_order`, and one of 3C holds i, f, o. A term that is None is zero, and nothing that
 a kernel writes overlaps anything else in its step.
 """
