@@ -9,8 +9,8 @@ from torch.nn.utils.rnn import PackedSequence
 
 from fastconvlstm.ops.arguments import check_count, check_dtype, check_shape, check_tensor
 from fastconvlstm.ops.backends import may_skip_dispatcher, needs_plain_torch
+from fastconvlstm.ops.convlstm.problem import State
 
-State = tuple[Tensor, Tensor]
 Lengths = Tensor | Sequence[int] | int
 
 _INTEGER_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)

@@ -13,6 +13,8 @@ from torch import Tensor
 ACTIVATIONS = ("sigmoid", "tanh", "relu", "hard_sigmoid", "hard_sigmoid_keras2", "identity")
 PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
 
+State = tuple[Tensor, Tensor]  # h and c
+
 
 class Operands(NamedTuple):
     """The tensors of a call, with any strides. At least one of input, h_0 and c_0 is present.

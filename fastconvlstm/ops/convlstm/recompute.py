@@ -15,6 +15,7 @@ from fastconvlstm.ops.convlstm.problem import (
     ResultGradients,
     Results,
     Saved,
+    State,
 )
 
 # The state before every other span is kept. That costs T / SPAN maps and one span's gates 5 SPAN,
@@ -22,7 +23,6 @@ from fastconvlstm.ops.convlstm.problem import (
 SPAN = 4
 _SPARE = 2  # Values after the kept states, since torch.compile specialises on sizes of 0 and 1.
 
-State = tuple[Tensor, Tensor]
 _Optional = TypeVar("_Optional", Tensor, Tensor | None)
 
 
@@ -69,9 +69,8 @@ def _kept_states(operands: Operands, saved: Saved) -> list[State]:
 
 
 def _new_state(operands: Operands, saved: Saved) -> State:
-    return saved.cells.new_empty(operands.state_shape()), saved.cells.new_empty(
-        operands.state_shape()
-    )
+    shape = operands.state_shape()
+    return saved.cells.new_empty(shape), saved.cells.new_empty(shape)
 
 
 class Recomputing:
