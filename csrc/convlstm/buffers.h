@@ -1,6 +1,7 @@
 // The kernels' own layouts, and copies between them and the caller's arrays.
 #pragma once
 
+#include "common/range.h"
 #include "common/workspace.h"
 #include "convlstm/transforms.h"
 #include "convlstm/transpose.h"
@@ -9,17 +10,6 @@ namespace fcl::FCL_TARGET {
 
 // Rounds a stride up to an odd number of cache lines, so that its multiples use every cache set.
 constexpr Index spread(Index floats) { return (ceil_div(floats, 16) | 1) * 16; }
-
-struct Range {
-  Index begin, end;
-  Index size() const { return end - begin; }
-};
-
-// No part is larger than the last.
-inline Range nth_part(Range whole, Index part, Index parts) {
-  return {whole.begin + whole.size() * part / parts,
-          whole.begin + whole.size() * (part + 1) / parts};
-}
 
 // One sample's (channels, pixels) in a caller's array. Null data reads as zeros.
 template <class T>

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "common/parallel.h"
-#include "convlstm/prefetch.h"
+#include "common/prefetch.h"
 #include "convlstm/tiling.h"
 
 #if defined(__SSE2__)

@@ -2,7 +2,7 @@
 // block).
 #pragma once
 
-#include "convlstm/prefetch.h"
+#include "common/prefetch.h"
 #include "convlstm/transforms.h"
 
 namespace fcl::FCL_TARGET {

@@ -8,8 +8,9 @@ namespace fcl::FCL_TARGET {
 enum class Cache { kL2 = 2, kL1 = 3 };
 
 // An integer, since it may lie past the end of a buffer. A prefetch never faults.
-FCL_INLINE std::uintptr_t address_of(const float* data, Index offset = 0) {
-  return reinterpret_cast<std::uintptr_t>(data) + offset * sizeof(float);
+template <class T>
+FCL_INLINE std::uintptr_t address_of(const T* data, Index offset = 0) {
+  return reinterpret_cast<std::uintptr_t>(data) + offset * sizeof(T);
 }
 
 template <Cache Level, int Lines = 1>
@@ -17,6 +18,11 @@ FCL_INLINE void prefetch(std::uintptr_t address) {
   unroll<Lines>([&](auto line) FCL_LAMBDA {
     __builtin_prefetch(reinterpret_cast<const void*>(address + 64 * line), 0, int(Level));
   });
+}
+
+template <class T>
+FCL_INLINE void prefetch(const T* values, Index count) {
+  for (Index at = 0; at < count; at += 64 / sizeof(T)) prefetch<Cache::kL1>(address_of(values, at));
 }
 
 // Walks over memory that will be needed soon.
