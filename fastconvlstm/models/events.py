@@ -1,7 +1,7 @@
 """Do and Pustejovsky's model: a window of motion capture to a tuple that describes the event."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from fastconvlstm.data import event_tuples
 from fastconvlstm.data.ecat import COORDINATES
 from fastconvlstm.data.event_tuples import LOCATIVE, SLOT_SIZES, SUBJECT
+from fastconvlstm.functional import conv_lstm
 from fastconvlstm.models.event_features import relative_features
 from fastconvlstm.nn import TreeCRF
 from fastconvlstm.ops.arguments import check_choice, check_count, check_tensor
@@ -123,23 +124,25 @@ class EventModel(nn.Module):
 
     def _last_outputs(self, features: Tensor) -> Iterator[Tensor]:
         inputs, projection = features.transpose(0, 1), self.projection
-        if not inputs.is_cpu or projection.in_features >= projection.out_features:
+        if not inputs.is_cpu or len(features) == 0:
             inputs = projection(inputs)
             yield from (lstm(inputs)[0][-1] for lstm in self.lstms)
             return
-        # A linear layer that only widens its input folds into the LSTMs' input weights, which
-        # saves a third of the paper's products. cuDNN wants its weights left in one block.
-        zeros = inputs.new_zeros(1, len(features), projection.out_features)
+        # A linear layer that widens its input can fold into the LSTMs' input weights. That saves a
+        # third of the paper's products, but costs a product of the weights at every call.
+        frames = features.shape[0] * features.shape[1]
+        added_width = projection.out_features - projection.in_features
+        folds = frames * added_width > 2 * projection.weight.numel()
+        # An LSTM is a ConvLSTM with a kernel of one, along a map whose positions are the samples.
+        maps = (inputs if folds else projection(inputs)).mT.contiguous()
         for lstm in self.lstms:
-            weight_ih, weight_hh, bias_ih, bias_hh = lstm.parameters()
-            with torch.autocast("cpu", enabled=False):
-                folded_bias = bias_ih + weight_ih @ projection.bias
-                weights = weight_ih @ projection.weight, weight_hh, folded_bias, bias_hh
-                layout = {"bidirectional": False, "batch_first": False}
-                outputs = torch.lstm(
-                    inputs, (zeros, zeros), weights, True, 1, 0.0, self.training, **layout
-                )
-            yield outputs[0][-1]
+            weight_ih, weight_hh, bias_ih, bias_hh = cast(Any, lstm).all_weights[0]
+            if folds:
+                with torch.autocast("cpu", enabled=False):
+                    bias_ih = bias_ih + weight_ih @ projection.bias
+                    weight_ih = weight_ih @ projection.weight
+            weights = weight_ih[..., None], weight_hh[..., None], bias_ih + bias_hh
+            yield conv_lstm(maps, *weights, return_sequences=False)[0].T
 
     def _best_valid(self, scores: Tensor) -> Tensor:
         candidates = self.valid_tuples

@@ -122,12 +122,13 @@ class InteractionModel(nn.Module):
 
     def features(self, frames: Tensor) -> Tensor:
         """The backbone's output for each frame or difference, (B, T or T - 1, C, ...)."""
+        _check_frames(frames, ("batch", "time"))
         inputs = self._inputs(frames)
-        # With the channels last, AlexNet's forward pass on a CPU takes a sixth less time.
-        images = inputs.flatten(0, 1).to(
-            self.input_mean.dtype, memory_format=torch.channels_last, copy=True
-        )
+        images = inputs.flatten(0, 1).to(self.input_mean.dtype)
         images.sub_(self.input_mean[:, None, None]).div_(self.input_std[:, None, None])
+        # With the channels last, AlexNet's forward pass on a CPU takes a sixth less time, but the
+        # line above would take three times as long.
+        images = images.contiguous(memory_format=torch.channels_last)
         return self.backbone(images).unflatten(0, inputs.shape[:2])
 
     def classify(self, features: Tensor) -> Tensor:

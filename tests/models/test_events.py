@@ -55,8 +55,9 @@ def test_decoding_finds_the_best_tuple_or_the_best_valid_one(crf, only_valid):
     assert torch.equal(model.decode(windows), EVERY_TUPLE[scores.argmax(1)])
 
 
-def test_folding_the_linear_layer_into_the_lstms_changes_nothing():
-    model, windows = EventModel(80, features="raw").eval(), torch.randn(3, 20, 63)
+@pytest.mark.parametrize("batch", [0, 1, 40], ids=["empty", "projected", "folded"])
+def test_the_kernels_give_what_torchs_layers_give(batch):
+    model, windows = EventModel(80, features="raw").eval(), torch.randn(batch, 20, 63)
     inputs = model.projection(windows.transpose(0, 1))
     expected, scores = model.heads[3](model.lstms[3](inputs)[0][-1]), model(windows)[:, 3]
     weights = [*model.projection.parameters(), *model.lstms[3].parameters()]

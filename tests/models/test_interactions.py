@@ -132,6 +132,8 @@ def test_bad_arguments_are_named():
     model = small_model()
     with pytest.raises(TypeError, match=r"frames: expected dtype torch\.uint8"):
         model(clips().float())
+    with pytest.raises(TypeError, match=r"frames: expected dtype torch\.uint8"):
+        model.features(clips().float())
     with pytest.raises(ValueError, match=r"frames: expected shape \(batch, time, 3, height, width"):
         model(clips(2, 5, 64, 64, 3))
     with pytest.raises(ValueError, match="frames: expected at least 2 in time"):
