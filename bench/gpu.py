@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.utils.benchmark import Timer
 
 from bench.registry import Builder, Call
 
@@ -62,6 +61,8 @@ def peak_bytes(call: Call) -> int:
 @functools.cache
 def measure_ceilings(device: str, side: int = 8192) -> tuple[float, float]:
     """Operations a second in a large bfloat16 product, and bytes a second in a large copy."""
+    from torch.utils.benchmark import Timer  # Its import is slow, and warns without CUDA.
+
     matrix = torch.randn(side, side, device=device, dtype=torch.bfloat16)
     source = matrix.repeat(8, 1)
     names = {"matrix": matrix, "source": source, "target": torch.empty_like(source)}

@@ -3,20 +3,19 @@
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from bench.convlstm.case import TRAINING
-from bench.convlstm.plain import PlainCell
+from bench.models.interactions import CLASSES, TOLERANCE, PlainInteractions
 from bench.registry import Call, Settings, Suite, Workload
 from bench.report import OURS, Result
 from bench.tables import Columns, describe_group, format_ratio, format_seconds, markdown_table
 from fastconvlstm.models import InteractionModel
 
-CLASSES, FRAMES, SIDE = 7, 20, 224
+FRAMES, SIDE = 20, 224
 # Each step keeps the changes of the ones before it.
 STEPS = {
     "as drawn": "Plain PyTorch as the paper draws it: both frames of each pair through AlexNet",
@@ -27,10 +26,9 @@ STEPS = {
 
 def build(step: str, batch: int, device: str) -> Call:
     torch.manual_seed(0)
-    classes = [str(index) for index in range(CLASSES)]
-    model = InteractionModel(classes, "alexnet", backbone_weights=None).to(device)
+    model = InteractionModel(CLASSES, "alexnet", backbone_weights=None).to(device)
     frames = torch.randint(256, (batch, FRAMES, 3, SIDE, SIDE), dtype=torch.uint8).to(device)
-    labels = torch.randint(CLASSES, (batch,)).to(device)
+    labels = torch.randint(len(CLASSES), (batch,)).to(device)
     forward = model if step == OURS else plain_forward(model, step)
     optimizer = torch.optim.RMSprop(model.parameters(), lr=1e-5)
     pair_convolution = model.get_submodule("head.pair_convolution")
@@ -47,25 +45,17 @@ def build(step: str, batch: int, device: str) -> Call:
 
 
 def plain_forward(model: InteractionModel, step: str) -> Callable[[Tensor], Tensor]:
-    """Swaps the model's ConvLSTM for a plain cell with the same weights, and runs the rest."""
-    head: Any = model.head
-    weight_ih, weight_hh, bias = (weight.detach() for weight in head.convlstm.parameters())
-    cell = PlainCell(torch.cat([weight_ih, weight_hh], 1), bias)
-    head.add_module("convlstm", cell)
+    plain = PlainInteractions(model)
 
-    def forward(frames: Tensor) -> Tensor:
-        if step == "as drawn":
-            images = torch.stack([frames[:, :-1], frames[:, 1:]], dim=2).flatten(0, 1)
-            joined = head.pair_convolution(model.features(images).transpose(1, 2))
-            pairs = joined.squeeze(2).unflatten(0, (len(frames), -1)).unbind(1)
-        else:
-            pairs = head.pair_convolution(model.features(frames).transpose(1, 2)).unbind(2)
-        hidden = memory = torch.zeros_like(pairs[0])
-        for pair in pairs:
-            hidden, memory = cell(pair, hidden, memory)
-        return head.classifier(hidden).mean((2, 3))
+    def as_drawn(frames: Tensor) -> Tensor:
+        images = torch.stack([frames[:, :-1], frames[:, 1:]], dim=2).flatten(0, 1)
+        joined = plain.head.pair_convolution(model.features(images).transpose(1, 2))
+        return plain.from_pairs(joined.squeeze(2).unflatten(0, (len(frames), -1)).unbind(1))
 
-    return forward
+    def shared(frames: Tensor) -> Tensor:
+        return plain.from_features(model.features(frames))
+
+    return as_drawn if step == "as drawn" else shared
 
 
 def workloads(settings: Settings) -> Iterator[Workload]:
@@ -73,8 +63,7 @@ def workloads(settings: Settings) -> Iterator[Workload]:
     batch = 4 if settings.device == "cpu" else 12
     contenders = {step: partial(build, step, batch, settings.device) for step in STEPS}
     shape = f"B={batch} T={FRAMES} {SIDE}x{SIDE}"
-    # Rounding flips a few ReLUs and maxima, which moves the gradients; a GPU adds TF32's error.
-    tolerance = 5e-3 if settings.device == "cpu" else 5e-2
+    tolerance = TOLERANCE if settings.device == "cpu" else 5e-2  # A GPU adds TF32's error.
     yield Workload("alexnet", TRAINING, contenders, shape, tolerance=tolerance)
 
 

@@ -81,6 +81,13 @@ def test_a_seed_fixes_the_sweep_and_the_cap_holds():
     assert max(flops for *_, flops in draw(1)) <= 0.5e9
 
 
+def test_a_kind_that_cannot_fit_under_the_cap_is_left_out():
+    workloads = load_suite("model_sweep").workloads(Settings(count=3, max_gflop=0.01))
+    kinds = {workload.name.split("-")[1] for workload in workloads}
+    assert "frozen" in kinds
+    assert "video" not in kinds
+
+
 def test_the_command_prints_and_saves_a_report(tmp_path):
     words = "sweep --count 3 --max-gflop 0.5 --threads 1 --seconds 0.0"
     command = [sys.executable, "-m", "bench", *words.split(), "--output", tmp_path]

@@ -1,0 +1,55 @@
+"""What the sweeps of the ConvLSTM and of the models share: the draw, and the tables' groups."""
+
+import math
+import random
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from bench.convlstm.case import MODES
+from bench.registry import Settings, Workload
+from bench.report import Result
+from bench.tables import Columns, sweep_tables
+
+AUTOCAST_SHARE = 0.15
+AUTOCAST_COST = 15  # Most CPUs only emulate bf16.
+MOST_DRAWS = 2000  # A low cap may leave no room for a kind, which then misses its turn.
+
+
+def log_uniform(generator: random.Random, least: float, most: float) -> int:
+    return round(math.exp(generator.uniform(math.log(least), math.log(most))))
+
+
+def draw_workloads(
+    settings: Settings,
+    turns: Sequence[str],
+    draw_case: Callable[[random.Random, str, str], Any],
+    cost_gflop: Callable[[Any, str], float],
+    workload: Callable[[str, Any, str], Workload],
+) -> Iterator[Workload]:
+    """The kinds in `turns` take turns. A case is drawn again until its cost is within the cap."""
+    generator = random.Random(settings.seed)
+    for index in range(settings.count):
+        kind, mode = turns[index % len(turns)], generator.choice(MODES)
+        autocast = torch.bfloat16 if generator.random() < AUTOCAST_SHARE else None
+        for _ in range(MOST_DRAWS):
+            case = replace(draw_case(generator, kind, settings.device), autocast=autocast)
+            cost = cost_gflop(case, mode) * (AUTOCAST_COST if autocast else 1)
+            if settings.max_gflop / 1000 <= cost <= settings.max_gflop:
+                yield workload(f"{index}-{kind}{'-autocast' if autocast else ''}", case, mode)
+                break
+
+
+def tables_by_kind(kinds: Iterable[str], results: Sequence[Result], columns: Columns) -> str:
+    groups: dict[str, list[Result]] = {}
+    for result in results:
+        _, kind, *autocast = result.name.split("-")
+        # Where PyTorch emulates bf16, the ratios under autocast would flatter every other mean.
+        in_fp32 = (kind, result.mode, f"threads: {result.threads}", "**all in fp32**")
+        for group in autocast or in_fp32:
+            groups.setdefault(group, []).append(result)
+    threads = [f"threads: {count}" for count in sorted({result.threads for result in results})]
+    order = [*kinds, *MODES, *threads, "**all in fp32**", "autocast"]
+    return sweep_tables({group: groups.get(group, []) for group in order}, results, columns)
