@@ -14,7 +14,7 @@ constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
 // Errors grow by the square root of the axes' error variances. The first bound keeps relative
 // errors within 5e-5, and the second, on growth times exposure, hidden values within 2e-4.
-constexpr double kMaxErrorGrowth = 100;
+constexpr double kMaxErrorGrowth = 130;
 constexpr double kMaxExposedError = 1000;
 
 // Cycles for one vector, fitted to the times of every plan on random shapes on a Zen 3 core.
