@@ -43,10 +43,18 @@ constexpr FCL_INLINE T max(T a, T b) {
   return a > b ? a : b;
 }
 
-#if defined(__AVX2__) && FCL_VECTOR_BYTES == 32
 // Against a constant, GCC would make a comparison and a blend of these.
+#if defined(__AVX__) && FCL_VECTOR_BYTES == 32
 FCL_INLINE Floats min(Floats a, Floats b) { return __builtin_ia32_minps256(a, b); }
 FCL_INLINE Floats max(Floats a, Floats b) { return __builtin_ia32_maxps256(a, b); }
+#elif defined(__AVX512F__) && !defined(__clang__)
+constexpr int kCurrentRounding = 4;
+FCL_INLINE Floats min(Floats a, Floats b) {
+  return __builtin_ia32_minps512_mask(a, b, a, -1, kCurrentRounding);
+}
+FCL_INLINE Floats max(Floats a, Floats b) {
+  return __builtin_ia32_maxps512_mask(a, b, a, -1, kCurrentRounding);
+}
 #endif
 
 constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }

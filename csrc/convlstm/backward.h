@@ -43,7 +43,7 @@ class Backward {
   void run() {
     read_final_gradients();
     for (Index turn = layer_.steps - 1; turn >= 0; --turn) {
-      const Index step = engine_.step_at(turn), waves = engine_.begin_step(step);
+      const Index step = step_at(layer_, turn), waves = engine_.begin_step(step);
       const bool skip_hidden = turn == 0 && !gradients_.h_0.data;
       const Range blocks{!skip_hidden            ? 0
                          : gradients_.input.data ? planes_ / kBlockVectors
@@ -78,15 +78,15 @@ class Backward {
 
   // Gathers the gradient of this step's h, and rebuilds the frame that the step read.
   void read_step(Index turn) {
-    const Index step = engine_.step_at(turn);
+    const Index step = step_at(layer_, turn);
     for (Index sample = 0; sample < layer_.batch; ++sample) {
-      if (!engine_.has_frame(step, sample)) continue;
+      if (!has_frame(layer_, step, sample)) continue;
       Index earlier = turn - 1;
-      while (earlier >= 0 && !engine_.has_frame(engine_.step_at(earlier), sample)) --earlier;
-      previous_step_[sample] = earlier < 0 ? kNoStep : engine_.step_at(earlier);
+      while (earlier >= 0 && !has_frame(layer_, step_at(layer_, earlier), sample)) --earlier;
+      previous_step_[sample] = earlier < 0 ? kNoStep : step_at(layer_, earlier);
     }
     engine_.for_each_stretch([&](Index sample, Range pixels) {
-      if (!engine_.has_frame(step, sample)) return;
+      if (!has_frame(layer_, step, sample)) return;
       grad_hidden_.read(sample, pixels, frame_of(incoming_.output, step, sample));
       for (Index plane = 0; plane < planes_; ++plane) {
         float* total = grad_hidden_.at(sample, plane);
@@ -286,7 +286,7 @@ class Backward {
     if (!gradient.data) return;
     engine_.for_each_stretch([&](Index sample, Range pixels) {
       const auto frame = frame_of(gradient, step, sample);
-      if (!engine_.has_frame(step, sample)) return clear_frame(frame, pixels);
+      if (!has_frame(layer_, step, sample)) return clear_frame(frame, pixels);
       if (gradients_.input.data) return grad_frame_.write(sample, pixels, frame, planes_);
       for (int gate = 0; gate < kGates; ++gate) {
         grad_convolved_.write(sample, pixels, frame.part(layer_.gates.position[gate], kGates),

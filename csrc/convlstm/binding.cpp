@@ -156,7 +156,8 @@ py::tuple forward(const Description& description, const py::tuple& operands,
     outcome = kernels.forward(layer, results, threads);
   }
   if (saved.data) saved.data[saved.size[0] - 1] = static_cast<float>(outcome.exposure);
-  return describe(outcome.plan);
+  const auto& schedule = outcome.schedule;
+  return describe(schedule.steps) + py::make_tuple(schedule.span, describe(schedule.ahead));
 }
 
 Gradients read_gradients(const Layer& layer, const py::tuple& arrays) {
@@ -219,15 +220,18 @@ void bind_convlstm(py::module_ module) {
   module.def(
       "override_plans",
       [](std::array<std::uint8_t, kAxes> tile, std::optional<bool> keep_weights,
-         std::uint8_t block_rows, std::uint8_t chunk_blocks, std::uint16_t history_rows) {
+         std::uint8_t block_rows, std::uint8_t chunk_blocks, std::uint16_t history_rows,
+         std::uint8_t span) {
         override_plans({{tile[0], tile[1], tile[2]},
                         keep_weights ? 1 + *keep_weights : 0,
                         block_rows,
                         chunk_blocks,
-                        history_rows});
+                        history_rows,
+                        span});
       },
       py::arg("tile") = std::array<std::uint8_t, kAxes>{}, py::arg("keep_weights") = py::none(),
-      py::arg("block_rows") = 0, py::arg("chunk_blocks") = 0, py::arg("history_rows") = 0);
+      py::arg("block_rows") = 0, py::arg("chunk_blocks") = 0, py::arg("history_rows") = 0,
+      py::arg("span") = 0);
 }
 
 }  // namespace fcl

@@ -4,6 +4,7 @@
 
 #include "common/parallel.h"
 #include "common/prefetch.h"
+#include "convlstm/exposure.h"
 #include "convlstm/tiling.h"
 
 #if defined(__SSE2__)
@@ -31,18 +32,15 @@ class FlushDenormals {
 #endif
 };
 
-// The largest magnitude among some vectors. Read as integers, NaNs are larger than infinity.
-struct Peak {
-  MaskOf<Floats> bits{};
+// Passes count the steps in the order in which they run.
+inline Index step_at(const Layer& layer, Index turn) {
+  return layer.reverse ? layer.steps - 1 - turn : turn;
+}
 
-  FCL_INLINE void include(Floats values) { bits = max(bits, MaskOf<Floats>(values) & 0x7fffffff); }
-  float value() const {
-    const Floats magnitudes = Floats(min(bits, MaskOf<Floats>(broadcast(__builtin_inff()))));
-    float largest = 0;
-    for (int lane = 0; lane < kLanes; ++lane) largest = max(largest, magnitudes[lane]);
-    return largest;
-  }
-};
+inline bool has_frame(const Layer& layer, Index step, Index sample) {
+  const auto& mask = layer.mask;
+  return mask.data == nullptr || mask.data[step * mask.stride[0] + sample * mask.stride[1]];
+}
 
 // One worker's scratch memory.
 struct alignas(64) Scratch {
@@ -65,7 +63,8 @@ class Engine {
         plan(plan),
         hidden_planes(ceil_div(layer.hidden_channels, kLanes)),
         input_planes(ceil_div(layer.in_channels, kLanes)),
-        frame_channels(hidden_planes * kLanes + layer.in_channels),
+        first_input_plane(layer.weight_hh.data ? hidden_planes : 0),
+        frame_channels(first_input_plane * kLanes + layer.in_channels),
         sums_stride(spread(max<Index>(plan.block_rows, kGradientChunk) * kBlockFloats)),
         tiling(layer, plan, workspace),
         peepholes(workspace, layer.peephole.data != nullptr, kPeepholes * hidden_planes,
@@ -93,6 +92,7 @@ class Engine {
   const Layer& layer;
   const Plan& plan;
   const Index hidden_planes, input_planes;
+  const Index first_input_plane;
   const Index frame_channels;  // Counts the unused lanes of h's last plane, but not of x's.
   const Index sums_stride;
   const Tiling tiling;
@@ -100,21 +100,18 @@ class Engine {
 
   const Scratch& scratch(Index worker) const { return scratch_[worker]; }
 
-  // Passes count the steps in the order in which they run.
-  Index step_at(Index turn) const { return layer.reverse ? layer.steps - 1 - turn : turn; }
-
-  bool has_frame(Index step, Index sample) const {
-    const auto& mask = layer.mask;
-    return mask.data == nullptr || mask.data[step * mask.stride[0] + sample * mask.stride[1]];
-  }
-
   // Lists the samples that have a frame, and returns the number of waves that their tiles take.
-  Index begin_step(Index step) {
+  template <class IsPresent>
+  Index list_samples(const IsPresent& is_present) {
     active_samples_ = 0;
     for (Index sample = 0; sample < layer.batch; ++sample) {
-      if (has_frame(step, sample)) samples_[active_samples_++] = sample;
+      if (is_present(sample)) samples_[active_samples_++] = sample;
     }
     return ceil_div(ceil_div(active_samples_ * plan.tiles, plan.teams), plan.wave_rows);
+  }
+
+  Index begin_step(Index step) {
+    return list_samples([&](Index sample) { return has_frame(layer, step, sample); });
   }
 
   Index active_samples() const { return active_samples_; }
@@ -203,14 +200,14 @@ class Engine {
     Scratch& scratch = scratch_[worker];
     const Index chunk_planes = matrices.chunk() / kLanes;
     for (Index plane = planes.begin, count; plane < planes.end; plane += count) {
-      const bool is_hidden = plane < hidden_planes;
-      const Index end = min(is_hidden ? hidden_planes : planes.end, planes.end);
+      const bool is_hidden = plane < first_input_plane;
+      const Index end = min(is_hidden ? first_input_plane : planes.end, planes.end);
       count = min<Index>(min(end - plane, chunk_planes - plane % chunk_planes), kBlockVectors);
       float* row = matrices.at(first_row, plane * kLanes);
       tiling.for_each_tile(tiles, [&](Index, const Tile& tile) FCL_LAMBDA {
         const Index sample = sample_of(tile);
         const float* source = is_hidden ? hidden_of(sample) + plane * input.stride()
-                                        : input.at(sample, plane - hidden_planes);
+                                        : input.at(sample, plane - first_input_plane);
         const Elements<float> points{
             row, plan.points == 1 ? matrices.row_stride() : matrices.point_stride()};
         const Elements<float> patch =

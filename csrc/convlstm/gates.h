@@ -1,7 +1,7 @@
 // The LSTM's state update and its derivative, on one vector of channels.
 #pragma once
 
-#include "common/exponential.h"
+#include "convlstm/exponential.h"
 #include "convlstm/problem.h"
 
 namespace fcl::FCL_TARGET {
@@ -13,13 +13,13 @@ FCL_INLINE V activate(Activation activation, V x) {
                         FCL_LAMBDA { return min(broadcast(T(1)), max(V{}, x / width + T(0.5))); };
   switch (activation) {
     case Activation::kSigmoid: {
-      const auto [scale, excess] = split_exp<-1>(x);
-      return 1 / (scale * excess + (scale + 1));
+      const auto [scale, even, odd] = split_exp<-1>(x);
+      return (even - odd) / (scale * (even + odd) + (even - odd));
     }
     case Activation::kTanh: {
-      const auto [scale, excess] = split_exp<2>(x);
-      const V exp_minus_one = scale * excess + (scale - 1);
-      return exp_minus_one / (exp_minus_one + 2);
+      const auto [scale, even, odd] = split_exp<2>(x);
+      const V numerator = (scale * even - even) + (scale * odd + odd);  // Exact for tiny x.
+      return numerator / (2 * (even - odd) + numerator);
     }
     case Activation::kRelu:
       return max(V{}, x);

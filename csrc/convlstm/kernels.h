@@ -7,7 +7,7 @@
 namespace fcl {
 
 struct Outcome {
-  Plan plan;
+  Schedule schedule;
   double exposure;  // The backward pass plans for the same.
 };
 

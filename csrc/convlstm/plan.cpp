@@ -28,6 +28,7 @@ constexpr double kReadWeight = 4.5;
 constexpr double kStreamFromMemory = 6.7;
 constexpr double kVisitTile = 80;
 constexpr double kUpdateState = 85;
+constexpr double kPassOnSums = 40;
 constexpr double kWorthAThread = 40000;  // Several times the cost of starting a parallel loop.
 
 constexpr double kSharedCacheBytes = 24 << 20;
@@ -37,6 +38,8 @@ constexpr Index kMaxBlockRows = 96;
 constexpr Index kMaxChunk = 256;
 constexpr double kMaxKeptBytes = 512 << 20, kMaxFrugalKeptBytes = 8 << 20;
 constexpr double kMaxTeamGradientBytes = 4 << 20;
+constexpr Index kMostRowsToConvolveAhead = 32, kMaxSpanRows = 256;
+constexpr double kMaxSpanBytes = 48 << 20;
 
 PlanOverride forced{};
 
@@ -72,8 +75,10 @@ AxisChoices axis_choices(const Layer& layer, int axis) {
     if (kWinogradSizes[algorithm].taps != taps) continue;
     const AxisPlan plan{algorithm, outputs, outputs + taps - 1, ceil_div(size, outputs)};
     if (outputs == forced.outputs[axis]) return {{choices.plans[0], plan}, 2};
-    // A larger tile only helps if it takes fewer of them.
-    if (plan.tiles < choices.plans[choices.count - 1].tiles) choices.plans[choices.count++] = plan;
+    // A larger tile only helps if it takes fewer of them, and no more points in all.
+    const AxisPlan& smaller = choices.plans[choices.count - 1];
+    if (plan.tiles < smaller.tiles && plan.tiles * plan.points <= smaller.tiles * smaller.points)
+      choices.plans[choices.count++] = plan;
   }
   return choices;
 }
@@ -86,9 +91,10 @@ struct Products {
 
 Products products_of(const Layer& layer, const PlanRequest& request) {
   const Index hidden = ceil_div(layer.hidden_channels, request.lanes);
-  const Index planes = hidden + ceil_div(layer.in_channels, request.lanes);
+  const Index recurrent = layer.weight_hh.data ? hidden : 0;
+  const Index planes = recurrent + ceil_div(layer.in_channels, request.lanes);
   if (!request.backward) {
-    return {hidden, planes, hidden * request.lanes + layer.in_channels, kGates * hidden, hidden};
+    return {hidden, planes, recurrent * request.lanes + layer.in_channels, kGates * hidden, hidden};
   }
   const Index vectors = request.input_gradient ? planes : hidden;
   return {hidden, planes, kGates * hidden * request.lanes, vectors,
@@ -134,20 +140,22 @@ double size_blocks(const Layer& layer, const PlanRequest& request, const Product
     prepare += weights * kTransformWeight * std::max(rows / 128.0, 1.0 / layer.steps);
   }
   const double updates = double(layer.batch) * layer.pixels * products.hidden_planes;
-  return multiply + prepare + rows * per_tile + updates * kUpdateState;
+  return multiply + prepare + rows * per_tile +
+         updates * (layer.weight_hh.data ? kUpdateState : kPassOnSums);
 }
 
 void share_among_threads(const Layer& layer, const PlanRequest& request, const Products& products,
-                         double step_cycles, Plan& plan) {
+                         Plan& plan) {
   const Index all_rows = layer.batch * plan.tiles;
-  plan.threads = Index(std::clamp<double>(step_cycles / kWorthAThread, 1, request.threads));
+  plan.threads = Index(std::clamp<double>(plan.cycles / kWorthAThread, 1, request.threads));
   if (forced.block_rows) plan.threads = request.threads;
 
   // With few rows, smaller blocks are the only way to give every thread a product. While the
   // weights stay in each core's cache, they also cost little.
-  const double weight_bytes = double(kGates * layer.hidden_channels) *
-                              (layer.hidden_channels + layer.in_channels) * layer.taps *
-                              sizeof(float);
+  const double weight_bytes =
+      double(kGates * layer.hidden_channels) *
+      ((layer.weight_hh.data ? layer.hidden_channels : 0) + layer.in_channels) * layer.taps *
+      sizeof(float);
   const bool in_cache =
       plan.keep_weights && weight_bytes * plan.points / layer.taps <= 2 * kSumsBytes;
   const Index blocks_wanted = in_cache ? plan.threads : ceil_div(plan.threads, products.blocks);
@@ -164,7 +172,7 @@ void share_among_threads(const Layer& layer, const PlanRequest& request, const P
   if (!forced.block_rows) plan.block_rows = even_part(rows, plan.block_rows, kRegisterRows);
 
   // A wave gives each thread the same number of products, or so many that the rest is small.
-  const double block_cycles = step_cycles * plan.block_rows / all_rows;
+  const double block_cycles = plan.cycles * plan.block_rows / all_rows;
   Index wave_blocks = Index(std::ceil(2 * kWorthAThread * team_threads / block_cycles));
   while (wave_blocks * products.blocks % team_threads != 0 &&
          wave_blocks * products.blocks < 8 * team_threads) {
@@ -197,7 +205,7 @@ Plan choose_plan(const Layer& layer, const PlanRequest& request) {
   const AxisChoices choices[kAxes] = {axis_choices(layer, 0), axis_choices(layer, 1),
                                       axis_choices(layer, 2)};
   Plan best{};
-  double best_cycles = kInfinity;
+  best.cycles = kInfinity;
   for (const AxisPlan& depth : choices[0]) {
     for (const AxisPlan& height : choices[1]) {
       for (const AxisPlan& width : choices[2]) {
@@ -217,17 +225,52 @@ Plan choose_plan(const Layer& layer, const PlanRequest& request) {
         for (const bool keep_weights : {false, true}) {
           if (forced.weights && forced.weights != 1 + keep_weights) continue;
           plan.keep_weights = keep_weights;
-          const double cycles = size_blocks(layer, request, products, plan);
-          if (is_forced(plan) != is_forced(best) ? is_forced(plan) : cycles < best_cycles) {
+          plan.cycles = size_blocks(layer, request, products, plan);
+          if (is_forced(plan) != is_forced(best) ? is_forced(plan) : plan.cycles < best.cycles)
             best = plan;
-            best_cycles = cycles;
-          }
         }
       }
     }
   }
-  share_among_threads(layer, request, products, best_cycles, best);
+  share_among_threads(layer, request, products, best);
   return best;
+}
+
+Layer input_part(const Layer& layer, Index span) {
+  Layer part = layer;
+  part.steps = ceil_div(layer.steps, span);
+  part.batch = span * layer.batch;
+  part.weight_hh = {};
+  part.peephole = {};
+  return part;
+}
+
+Layer recurrent_part(const Layer& layer) {
+  Layer part = layer;
+  part.in_channels = 0;
+  part.input = {};
+  return part;
+}
+
+Schedule choose_schedule(const Layer& layer, const PlanRequest& request) {
+  const Plan joint = choose_plan(layer, request);
+  const Schedule together{joint, {}, 1, joint.exposure_limit};
+  const Index rows = layer.batch * joint.tiles;
+  if (layer.in_channels == 0 || layer.steps == 1 ||
+      (rows > kMostRowsToConvolveAhead && !forced.span))
+    return together;
+
+  const double step_bytes = double(layer.batch) * layer.pixels *
+                            (kGates * layer.hidden_channels + layer.in_channels) * sizeof(float);
+  const double most_steps = (layer.frugal ? kMaxFrugalKeptBytes : kMaxSpanBytes) / step_bytes;
+  const Index span =
+      forced.span ? forced.span
+                  : even_part(layer.steps, std::min(Index(most_steps), kMaxSpanRows / rows), 1);
+  if (span == 1) return together;
+  const Plan steps = choose_plan(recurrent_part(layer), request);
+  const Plan ahead = choose_plan(input_part(layer, span), request);
+  if (steps.cycles + ahead.cycles / span >= joint.cycles && !forced.span) return together;
+  return {steps, ahead, span, std::min(steps.exposure_limit, ahead.exposure_limit)};
 }
 
 void override_plans(const PlanOverride& choices) { forced = choices; }

@@ -33,6 +33,7 @@ struct Plan {
   Index wave_rows;     // Tiles that are transformed before their products run.
   Index history_rows;  // Tiles that are gathered before the weight gradient takes them in.
   double exposure_limit;
+  double cycles;  // That a step should take on one thread.
 };
 
 // Rounding errors in a tile are in proportion to the largest sum that any of its values could
@@ -46,11 +47,23 @@ struct PlanRequest {
 // Chooses by a model of the cost and never by timing, so that results repeat.
 Plan choose_plan(const Layer& layer, const PlanRequest& request);
 
+// A forward pass. With a span of more than one step, x is convolved ahead for that many at once.
+struct Schedule {
+  Plan steps, ahead;
+  Index span;
+  double exposure_limit;
+};
+Schedule choose_schedule(const Layer& layer, const PlanRequest& request);
+
+// The two layers that such a pass runs. The first has no weight_hh, and a span's frames as a batch.
+Layer input_part(const Layer& layer, Index span);
+Layer recurrent_part(const Layer& layer);
+
 // For tests and tuning: restricts the choice on this process. Zero leaves a choice free.
 struct PlanOverride {
   Index outputs[kAxes];
   int weights;  // 1 transforms them at each use, 2 keeps them.
-  Index block_rows, chunk, history_rows;
+  Index block_rows, chunk, history_rows, span;
 };
 void override_plans(const PlanOverride& choices);
 

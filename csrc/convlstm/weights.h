@@ -21,11 +21,11 @@ template <class T>
 WeightSquare<T> weight_square(const Engine& engine, const View<T, 3>& weight_hh,
                               const View<T, 3>& weight_ih, int gate, Index gate_plane,
                               Index frame_plane) {
-  const bool is_hidden = frame_plane < engine.hidden_planes;
+  const bool is_hidden = frame_plane < engine.first_input_plane;
   const View<T, 3>& weight = is_hidden ? weight_hh : weight_ih;
   const Index hidden_channels = engine.layer.hidden_channels;
   const Index row = engine.layer.gates.position[gate] * hidden_channels + gate_plane * kLanes;
-  const Index column = (is_hidden ? frame_plane : frame_plane - engine.hidden_planes) * kLanes;
+  const Index column = (is_hidden ? frame_plane : frame_plane - engine.first_input_plane) * kLanes;
   return {weight.data + row * weight.stride[0] + column * weight.stride[1],
           min<Index>(kLanes, hidden_channels - gate_plane * kLanes),
           min<Index>(kLanes, weight.size[1] - column), weight.stride};
@@ -64,6 +64,13 @@ class Weights {
   // Fills the worker's sums with some rows of `left` times a block, from `first_depth` on.
   void multiply(const PointMatrices& left, Row first_row, Index rows, Index block,
                 Index first_depth, Index worker) const {
+    if (first_depth == depth_) {
+      for (Index point = 0; point < plan_.points; ++point) {
+        __builtin_memset(engine_.scratch(worker).sums + point * engine_.sums_stride, 0,
+                         rows * kBlockFloats * sizeof(float));
+      }
+      return;
+    }
     for (Index chunk = first_depth / plan_.chunk; chunk < chunks_; ++chunk) {
       const Range depth = depth_of(chunk, first_depth);
       float* right = slot(plan_.keep_weights ? block * chunks_ + chunk : worker) +
@@ -156,46 +163,5 @@ class Weights {
   float* const data_;
   bool prepared_ = false;
 };
-
-// The largest L2 norm of one output channel's weights, or infinity if there is a NaN.
-inline float largest_norm(const View<const float, 3>& weight, Index threads) {
-  constexpr Index kMaxParts = 64, kPartFloats = 1 << 15;
-  const Index row_floats = weight.size[1] * weight.size[2];
-  // A row without gaps is one run, in whichever order its two axes are stored.
-  const bool one_run = (weight.stride[2] == 1 && weight.stride[1] == weight.size[2]) ||
-                       (weight.stride[1] == 1 && weight.stride[2] == weight.size[1]);
-  const Index runs = one_run ? 1 : weight.size[2], length = one_run ? row_floats : weight.size[1];
-  const Index stride = one_run ? 1 : weight.stride[1];
-  const Index parts = min(ceil_div(weight.size[0] * row_floats, kPartFloats), kMaxParts);
-  float largest[kMaxParts] = {};
-  parallel_for(parts, threads, [&](Index part, Index) {
-    const Range rows = nth_part({0, weight.size[0]}, part, parts);
-    Peak peak;
-    for (Index row = rows.begin; row < rows.end; ++row) {
-      Floats squares[4] = {};
-      for (Index run = 0; run < runs; ++run) {
-        const float* values = weight.data + row * weight.stride[0] + run * weight.stride[2];
-        Index done = 0;
-        for (; stride == 1 && done + 4 * kLanes <= length; done += 4 * kLanes) {
-          unroll<4>([&](auto index) FCL_LAMBDA {
-            const Floats some = load(values + done + index * kLanes);
-            squares[index] += some * some;
-          });
-        }
-        for (; done < length; done += kLanes) {
-          const Floats some = load_lanes(values + done * stride, length - done, stride);
-          squares[0] += some * some;
-        }
-      }
-      const Floats all = squares[0] + squares[1] + squares[2] + squares[3];
-      float total = 0;
-      for (int lane = 0; lane < kLanes; ++lane) total += all[lane];
-      peak.include(broadcast(total));
-    }
-    largest[part] = peak.value();
-  });
-  for (Index part = 1; part < parts; ++part) largest[0] = max(largest[0], largest[part]);
-  return __builtin_sqrtf(largest[0]);
-}
 
 }  // namespace fcl::FCL_TARGET

@@ -13,7 +13,9 @@ struct WinogradSize {
   int outputs, taps;
 };
 
-constexpr WinogradSize kWinogradSizes[] = {{2, 3}, {3, 3}, {4, 3}, {5, 3}, {6, 3}, {7, 3}, {8, 3}, {2, 5}, {4, 5}, {5, 5}, {6, 5}, {2, 7}, {3, 7}, {4, 7}, {4, 2}, {3, 4}, {5, 4}};
+constexpr WinogradSize kWinogradSizes[] = {{2, 3}, {3, 3}, {4, 3}, {5, 3}, {6, 3}, {7, 3},
+                                           {8, 3}, {2, 5}, {4, 5}, {5, 5}, {6, 5}, {2, 7},
+                                           {3, 7}, {4, 7}, {4, 2}, {3, 4}, {5, 4}};
 constexpr int kWinogradCount = sizeof(kWinogradSizes) / sizeof(WinogradSize);
 
 // A row for each point. The first rows come in pairs, for the points +a and -a, and the second of
@@ -31,8 +33,17 @@ struct Winograd {
 
 // The positive points, by the number of points. After their pairs come infinity and, for an even
 // number, zero. Reciprocal points keep the matrices' entries closest to 1.
-constexpr double kPositivePoints[kMaxPoints + 1][4] = {
-    {}, {}, {}, {}, {1}, {0.4, 1.25}, {2.0 / 3, 1.5}, {0.3, 0.875, 1.75}, {0.5, 1, 2}, {0.25, 0.72, 1.1, 2}, {0.45, 0.84, 1.19, 2.2}};
+constexpr double kPositivePoints[kMaxPoints + 1][4] = {{},
+                                                       {},
+                                                       {},
+                                                       {},
+                                                       {1},
+                                                       {0.4, 1.25},
+                                                       {2.0 / 3, 1.5},
+                                                       {0.3, 0.875, 1.75},
+                                                       {0.5, 1, 2},
+                                                       {0.25, 0.72, 1.1, 2},
+                                                       {0.45, 0.84, 1.19, 2.2}};
 
 constexpr Winograd derive_winograd(WinogradSize size) {
   const int points = size.outputs + size.taps - 1, pairs = (points - 1) / 2;

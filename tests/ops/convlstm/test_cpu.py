@@ -34,9 +34,11 @@ def _restore_choices():
 @pytest.mark.parametrize("keep_weights", [False, True])
 @pytest.mark.parametrize(("outputs", "taps"), [(1, 1), (1, 3), (1, 6), *kernels.winograd_sizes])
 def test_each_algorithm(outputs, taps, keep_weights):
-    kernels.override_plans((1, outputs, outputs), keep_weights)
+    # Ten points on both axes would be too inaccurate, so no plan has them.
+    tile = (1, outputs - 2 if outputs + taps - 1 == 10 else outputs, outputs)
+    kernels.override_plans(tile, keep_weights)
     case = Case(in_channels=9, hidden_channels=18, map_size=(7, 11), kernel_size=(taps, taps))
-    assert plan_of(*make_call(case, "cpu")).tile == (1, outputs, outputs)
+    assert plan_of(*make_call(case, "cpu")).tile == tile
     check_case(case, "cpu")
 
 
@@ -53,9 +55,8 @@ def test_random_calls_on_random_plans(seed):
         draw.choice([1, *(outputs for outputs, taps in kernels.winograd_sizes if taps == size)])
         for size in (1, 1, *case.kernel_size)[-3:]
     ]
-    kernels.override_plans(
-        tile, draw.random() < 0.5, draw.randint(1, 14), draw.randint(1, 2), draw.randint(1, 40)
-    )
+    blocks = draw.randint(1, 14), draw.randint(1, 2), draw.randint(1, 40)
+    kernels.override_plans(tile, draw.random() < 0.5, *blocks, span=1 + seed % 3)
     torch.set_num_threads(draw.choice((1, 1, 2, 5)))
     check_case(case, "cpu")
 
