@@ -62,7 +62,7 @@ FCL_INLINE void multiply_in_registers(const Product& product, Index first_row, I
                                                                  right_step * sizeof(float));
       next_right.address += next_right.step;
     } else {
-      next_right.fetch<Cache::kL2, kBlockLines>();
+      next_right.fetch<Cache::kL2, 2 * kBlockLines>();  // Enough for as few as two passes.
     }
     unroll<kDepthUnroll>(multiply_add);
   }
