@@ -3,19 +3,16 @@
 python examples/predict_events.py runs/events/checkpoint.pt capture.txt
 """
 
-import argparse
 from collections.abc import Sequence
 
 from fastconvlstm.data.ecat import WINDOW_FRAMES, WINDOW_STRIDE, read_captures
 from fastconvlstm.data.event_tuples import sentence
 from fastconvlstm.models import EventModel, load_model
-from training.command_line import UsageError, run_script
+from training.command_line import UsageError, run_script, script_parser
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = script_parser(__doc__)
     add = parser.add_argument
     add("checkpoint", help="a checkpoint, or the folder of its run")
     add("captures", help="an ECAT file or a folder of them; they need no events")

@@ -19,7 +19,7 @@ from tqdm import trange
 
 import fastconvlstm
 from next_frame import clips, picture, speed
-from training.command_line import UsageError, number, run_script
+from training.command_line import UsageError, check_loss, number, run_script, script_parser
 
 PATCH = 2  # The recurrence runs on patches of 2x2 pixels, which widens its view.
 WARM_UP = 2  # Motion shows only from the second frame on, so scoring starts at the third.
@@ -82,14 +82,15 @@ def train(model: FramePredictor, draw: Callable[[], Tensor], steps: int, peak_ra
         optimizer, lambda step: min((step + 1) / 20, 1, 2 * (1 - step / steps))
     )
     losses = []
-    for _ in (progress := trange(steps, desc="Training", unit="step", mininterval=0.5)):
+    for step in (progress := trange(steps, desc="Training", unit="step", mininterval=0.5)):
         loss = loss_of(model, draw())
+        losses.append(loss.item())
+        check_loss(losses[-1], step)  # Torch's grid_sample can crash on the gradient of NaN.
         optimizer.zero_grad()
         loss.backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         schedule.step()
-        losses.append(loss.item())
         progress.set_postfix(loss=f"{sum(losses[-50:]) / len(losses[-50:]):.4f}", refresh=False)
 
 
@@ -128,9 +129,7 @@ def new_run_folder(parent: Path) -> Path:
 
 
 def parse_options(arguments: Sequence[str] | None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = script_parser(__doc__)
 
     def add(name: str, meaning: str, default: object = None, **settings: object) -> None:
         meaning += "" if default is None else " (default: %(default)s)"

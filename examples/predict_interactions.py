@@ -4,7 +4,6 @@ python examples/predict_interactions.py runs/clips/checkpoint.pt new.mp4
 ffmpeg -i /dev/video0 -f nut - | python examples/predict_interactions.py --stream CHECKPOINT -
 """
 
-import argparse
 import sys
 from collections.abc import Sequence
 
@@ -13,18 +12,18 @@ from torch import Tensor
 
 from fastconvlstm.data.video import read_clip, stream_frames
 from fastconvlstm.models import InteractionModel, load_model
-from training.command_line import run_script
+from training.command_line import run_script, script_parser
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = script_parser(__doc__)
     add = parser.add_argument
     add("checkpoint", help="a checkpoint, or the folder of its run")
     add("videos", nargs="+", help="video files or folders of frames; with --stream, - is a pipe")
     add("--stream", action="store_true", help="answer frame by frame, carrying the state over")
     options = parser.parse_args(arguments)
+    if "-" in options.videos and not options.stream:
+        parser.error("videos: expected files, got -; a pipe needs --stream")
     device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
     model = load_model(options.checkpoint, InteractionModel).to(device)
     clip_format = model.clip_format
@@ -33,6 +32,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
             frames, _ = read_clip(video, clip_format.frames, clip_format.frame_size)
             print(f"{video}: {likeliest(model, model.predict(frames.to(device)))}")
             continue
+        if len(options.videos) > 1:
+            print(f"{video}:")
         source, state = sys.stdin.buffer if video == "-" else video, None
         # Motion looks as it did in training only if frames come at the same pace.
         pace = clip_format.frame_seconds or 0.0

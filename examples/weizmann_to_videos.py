@@ -6,7 +6,6 @@ The data is from Blank, Gorelick, Shechtman, Irani and Basri, "Actions as Space-
 Reading it needs scipy.
 """
 
-import argparse
 import csv
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,18 +14,19 @@ import av
 import numpy as np
 from scipy.io import loadmat
 
-from training.command_line import run_script
+from training.command_line import UsageError, run_script, script_parser
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = script_parser(__doc__)
     parser.add_argument("masks", help="the .mat file that holds original_masks")
     parser.add_argument("out", type=Path, help="a new folder")
     parser.add_argument("--test", nargs="+", metavar="PERSON", help="fixes who is held out")
     options = parser.parse_args(arguments)
-    clips = loadmat(options.masks, simplify_cells=True)["original_masks"]
+    clips = read_masks(options.masks)
+    people = {name.partition("_")[0] for name in clips}
+    if unknown := set(options.test or ()) - people:
+        raise UsageError(f"--test: expected some of {sorted(people)}, got {sorted(unknown)}")
     options.out.mkdir(parents=True)
     rows = [("path", "label", "group", "split")]
     for name, masks in clips.items():
@@ -39,6 +39,14 @@ def main(arguments: Sequence[str] | None = None) -> None:
         rows.append((f"{label}/{name}.mp4", label, person, split))
     with (options.out / "clips.csv").open("w", newline="", encoding="utf-8") as file:
         csv.writer(file).writerows(rows)
+
+
+def read_masks(path: str) -> dict[str, np.ndarray]:
+    """Each clip is (H, W, T), under the name <person>_<action>."""
+    try:
+        return loadmat(path, simplify_cells=True)["original_masks"]
+    except Exception as error:  # scipy raises many kinds, depending on where a file is broken
+        raise UsageError(f"{path}: expected a .mat file with original_masks: {error!r}") from None
 
 
 def write_video(path: Path, masks: np.ndarray) -> None:

@@ -26,7 +26,7 @@ from training.run_folder import atomic_file
 @contextlib.contextmanager
 def cache_folder(accelerator: Accelerator, chosen: Path | None, out: Path) -> Iterator[Path]:
     """The user's folder, which stays, or one in the run's folder, which goes at the end."""
-    folder = chosen or out / ".cache"
+    folder = chosen or out / ".fastconvlstm-clips"  # A name that no folder of the user's has.
     folder.mkdir(parents=True, exist_ok=True)
     yield folder
     accelerator.wait_for_everyone()

@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -20,10 +21,26 @@ def run_script(main: Callable[[], object]) -> None:
     """Runs `main`, with one line in place of a traceback for what the user can put right."""
     try:
         main()
+        sys.stdout.flush()
+    except BrokenPipeError:  # The reader, such as `head`, has had enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes at exit.
+        sys.exit(141)
     except (DataError, UsageError, OSError) as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:
         sys.exit(130)
+
+
+def script_parser(description: str | None, epilog: str | None = None) -> argparse.ArgumentParser:
+    """A parser whose help keeps the lines of a script's docstring."""
+    return argparse.ArgumentParser(
+        description=description, epilog=epilog, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+
+
+def check_loss(loss: float, step: int) -> None:
+    if not math.isfinite(loss):
+        raise UsageError(f"the loss is {loss} at step {step + 1}; lower --learning-rate")
 
 
 def number(kind: type, least: float, most: float = math.inf) -> Callable[[str], Any]:
@@ -45,11 +62,8 @@ def training_parser(description: str | None, recipes: Recipes) -> argparse.Argum
         f"  {name.replace('_', '-'):<20}{value!s:<12}{recipes['paper'][name]}"
         for name, value in recipes["default"].items()
     ]
-    parser = argparse.ArgumentParser(
-        description=description,
-        epilog="\n".join([f"{'recipes:':<22}{'default':<12}paper", *table]),
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
+    heading = f"{'recipes:':<22}{'default':<12}paper"
+    parser = script_parser(description, "\n".join([heading, *table]))
     add = parser.add_argument
     add("--data", type=Path, required=True, help="the folder or file to learn from")
     add("--out", type=Path, required=True, help="the run's folder; the same command resumes it")

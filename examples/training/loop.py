@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from fastconvlstm.models.checkpoints import CHECKPOINT, Model, checkpoint_of, read_checkpoint
-from training.command_line import UsageError
+from training.command_line import UsageError, check_loss
 from training.run_folder import atomic_file
 
 CHECKPOINT_SECONDS = 30
@@ -146,8 +146,7 @@ def _train_step(
     # Gradients are averaged over processes, whose shares of the batch may differ by one.
     loss = loss * (len(indices) * processes / task.batch_size)
     mean_loss = accelerator.reduce(loss.detach(), "mean").item()
-    if not math.isfinite(mean_loss):
-        raise UsageError(f"the loss is {mean_loss} at step {step + 1}; lower --learning-rate")
+    check_loss(mean_loss, step)
     optimizer.zero_grad()
     accelerator.backward(loss)
     if task.clip_groups:

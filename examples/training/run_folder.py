@@ -67,9 +67,15 @@ def claim_folder(
         yield
 
 
+def _holds_a_run(folder: Path) -> bool:
+    """Many programs keep a settings.json, and another's must not be replaced."""
+    path = folder / SETTINGS
+    return path.exists() and b'"data_digest"' in path.read_bytes()
+
+
 def _claim(folder: Path, settings: dict[str, Any], stack: contextlib.ExitStack) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    is_foreign = not (folder / SETTINGS).exists() and any(
+    is_foreign = not _holds_a_run(folder) and any(
         not entry.name.startswith(".") and entry.suffix not in (".log", ".out")
         for entry in folder.iterdir()
     )

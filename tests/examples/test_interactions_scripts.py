@@ -30,6 +30,21 @@ def test_from_videos_to_a_prediction_and_a_stream(clip_folder, tmp_path, capsys)
     lines = [line.split() for line in capsys.readouterr().out.splitlines()]
     assert len(lines) > 1
     assert lines[-1][:2] == ["0.28", "down"]
+    predict_interactions.main([checkpoint, video, video, "--stream"])
+    assert capsys.readouterr().out.splitlines().count(f"{video}:") == 2
+
+
+def test_a_pipe_needs_the_stream_option(capsys):
+    with pytest.raises(SystemExit):
+        predict_interactions.main(["checkpoint.pt", "-"])
+    assert "a pipe needs --stream" in capsys.readouterr().err
+
+
+def test_the_users_own_cache_folder_outlasts_a_run(clip_folder, tmp_path):
+    (tmp_path / ".cache").mkdir()
+    (tmp_path / ".cache" / "mine").write_text("kept")
+    run_video(clip_folder, tmp_path)
+    assert (tmp_path / ".cache" / "mine").read_text() == "kept"
 
 
 @pytest.mark.parametrize("model", ["convlstm", "lrcn"])

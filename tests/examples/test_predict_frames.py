@@ -45,6 +45,12 @@ def test_it_beats_the_last_frame_on_an_unseen_rain_event(tmp_path, data_folder, 
     assert metrics["model_error"] < 0.9 * metrics["last_frame_error"]
 
 
+def test_a_diverging_run_stops(tmp_path):
+    write_clip(tmp_path / "data", 9)
+    with pytest.raises(UsageError, match="lower --learning-rate"):
+        run(tmp_path, "--steps 9 --learning-rate 1e30", tmp_path / "data")
+
+
 def test_a_prediction_never_sees_its_own_frame():
     model = predict_frames.FramePredictor(1, 4)
     torch.nn.init.normal_(model.head.weight)

@@ -3,6 +3,7 @@
 import itertools
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -80,6 +81,13 @@ def test_a_folder_in_use_or_of_other_files_is_refused(captures, tmp_path):
     assert (tmp_path / "metrics.json").read_text() == "mine"
 
 
+def test_another_programs_settings_are_left_alone(captures, tmp_path):
+    (tmp_path / "settings.json").write_text('{"theme": "dark"}')
+    with pytest.raises(UsageError, match="other files"):
+        run_events(captures, tmp_path)
+    assert contents(tmp_path) == {"settings.json": b'{"theme": "dark"}'}
+
+
 def test_a_diverging_run_stops(captures, tmp_path):
     with pytest.raises(UsageError, match="lower --learning-rate"):
         run_events(captures, tmp_path, "--learning-rate 1e30 --model lstm-w")
@@ -88,6 +96,18 @@ def test_a_diverging_run_stops(captures, tmp_path):
 def test_a_mistake_is_one_line(tmp_path):
     with pytest.raises(SystemExit, match=r"error: .*nowhere: expected a file, found nothing"):
         run_script(lambda: run_events(tmp_path / "nowhere", tmp_path / "run"))
+
+
+@pytest.mark.parametrize("lines", [1, 100_000])
+def test_a_closed_pipe_ends_a_script_quietly(lines):
+    code = "from training.command_line import run_script; input(); "
+    code += f"run_script(lambda: print('line\\n' * {lines}))"
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    examples = Path(train_events.__file__).parent
+    with subprocess.Popen([sys.executable, "-c", code], cwd=examples, **pipes) as script:
+        script.stdout.close()
+        _, errors = script.communicate(b"start\n")
+    assert (script.returncode, errors) == (141, b"")
 
 
 @pytest.mark.parametrize(
