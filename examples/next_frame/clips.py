@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastconvlstm.data.frames import find_clips, frame_paths, read_frames, share_color_scale
+from fastconvlstm.data.frames import frame_folders, frame_paths, read_frames, share_color_scale
 from training.command_line import UsageError
 
 CANVAS_SIDE, DIGIT_SIDE, TOP_SPEED = 32, 14, 2
@@ -90,7 +90,7 @@ def folder_clips(options: argparse.Namespace) -> Clips:
 
 def _usable_folders(root: Path, frames: int) -> dict[str, Path]:
     folders = {}
-    for folder in find_clips(root):
+    for folder in frame_folders(root):
         name = root.resolve().name if folder == root else folder.relative_to(root).as_posix()
         if (count := len(frame_paths(folder))) >= frames:
             folders[name + "/." if name in folders else name] = folder

@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fastconvlstm.ops.arguments import check_count, per_axis
+
 # At the paper's frame height of 256, these give crops of 256, 224, 192 and 168.
 _CROP_SCALES = (1.0, 0.875, 0.75, 0.65625)
 
@@ -30,6 +32,8 @@ class ClipFormat:
     frame_seconds: float | None = None
 
     def __post_init__(self) -> None:
+        check_count("frames", self.frames)
+        object.__setattr__(self, "frame_size", per_axis("frame_size", self.frame_size, 2))
         if self.crop_size is not None and not 0 < self.crop_size <= min(self.frame_size):
             raise ValueError(
                 f"crop_size: expected one that fits frames of {self.frame_size}, "

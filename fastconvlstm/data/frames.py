@@ -1,6 +1,7 @@
 """Reads clips that are stored as folders of images, one image a frame. Needs Pillow."""
 
 import contextlib
+import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -26,7 +27,7 @@ def frame_paths(folder: Path) -> list[Path]:
     return files_with_suffix(folder, IMAGE_SUFFIXES)
 
 
-def find_clips(root: Path) -> list[Path]:
+def frame_folders(root: Path) -> list[Path]:
     """Lists `root` and the folders at any depth below it, if they hold images, each once."""
     seen: set[Path] = set()
 
@@ -43,7 +44,9 @@ def find_clips(root: Path) -> list[Path]:
     return list(search(root))
 
 
-def read_frame(path: Path, *, no_data: float | None = None, indices: bool = False) -> Tensor:
+def read_frame(
+    path: str | os.PathLike[str], *, no_data: float | None = None, indices: bool = False
+) -> Tensor:
     """Reads one image, upright, as float32 (C, H, W). C is 1 if it is grey, and else 3.
 
     8-bit and 16-bit values are scaled to 0..1, and floats are kept. Transparency reads as black.
@@ -54,9 +57,9 @@ def read_frame(path: Path, *, no_data: float | None = None, indices: bool = Fals
         indices: Reads a palette image's indices in place of its colours.
 
     Example:
-        >>> rain = read_frame(Path("radar/1545.gif"), no_data=255, indices=True)
+        >>> rain = read_frame("radar/1545.gif", no_data=255, indices=True)
     """
-    with _opened(path) as image:
+    with _opened(Path(path)) as image:
         # A camera's JPEG may carry a preview as a second image.
         if getattr(image, "is_animated", False) and image.format != "MPO":
             raise ValueError("it holds several frames; save each as a file of its own")
@@ -81,7 +84,7 @@ def read_frame(path: Path, *, no_data: float | None = None, indices: bool = Fals
 
 
 def read_frames(
-    folder: Path,
+    folder: str | os.PathLike[str],
     *,
     size: tuple[int, int] | None = None,
     max_side: int | None = None,
@@ -95,9 +98,9 @@ def read_frames(
         max_side: Without `size`, shrinks frames by the least whole factor that fits them in this.
 
     Example:
-        >>> clip = read_frames(Path("clips/walk"), max_side=128)
+        >>> clip = read_frames("clips/walk", max_side=128)
     """
-    paths = frame_paths(folder)
+    paths = frame_paths(Path(folder))
     if not paths:
         raise DataError(f"{folder}: expected images ({', '.join(IMAGE_SUFFIXES)}), found none")
     frames, first_size = [], None

@@ -18,6 +18,7 @@ from torch import Tensor
 from fastconvlstm.data.clips import WHOLE, Clip
 from fastconvlstm.data.files import DataError, check_file
 from fastconvlstm.data.frames import MAX_PIXELS, frame_paths, read_frame
+from fastconvlstm.ops.arguments import check_count
 
 _SEEK_SECONDS = 10.0  # across a shorter gap, decoding on is cheaper than going back to a key frame
 _Size = tuple[int, int]
@@ -46,6 +47,7 @@ def read_clip(
         >>> frames.shape
         torch.Size([20, 3, 256, 340])
     """
+    check_count("frames", frames)
     clip = clip if isinstance(clip, Clip) else Clip(Path(clip))
     if clip.path.is_dir():
         if clip.seconds != WHOLE:

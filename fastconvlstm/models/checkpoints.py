@@ -1,5 +1,6 @@
 """One file that holds a model's architecture and weights."""
 
+import json
 import os
 from pathlib import Path
 from typing import Any, TypeVar
@@ -21,12 +22,17 @@ _ARCHITECTURES: dict[str, type[Model]] = {"events": EventModel, "interactions": 
 
 def checkpoint_of(model: Model) -> dict[str, Any]:
     """What to give `torch.save` so that `load_model` can rebuild `model`. It may hold more."""
+    names = [name for name, kind in _ARCHITECTURES.items() if isinstance(model, kind)]
+    if not names:
+        raise TypeError(
+            "model: expected an EventModel or an InteractionModel, not wrapped by torch.compile or "
+            f"DDP, got {type(model).__name__}"
+        )
     return {
         "format_version": FORMAT_VERSION,
-        "architecture": next(
-            name for name, kind in _ARCHITECTURES.items() if isinstance(model, kind)
-        ),
-        "config": model.config,
+        "architecture": names[0],
+        # A NumPy number would be saved without complaint, and refused by `weights_only`.
+        "config": json.loads(json.dumps(model.config, default=lambda number: number.item())),
         "weights": model.state_dict(),
     }
 
@@ -58,7 +64,7 @@ def load_model(path: str | os.PathLike[str], kind: type[_Kind]) -> _Kind:
         >>> torch.save(checkpoint_of(EventModel()), "checkpoint.pt")
         >>> model = load_model("checkpoint.pt", EventModel)
     """
-    path = Path(path, CHECKPOINT) if Path(path).is_dir() else path
+    path = _checkpoint_in(Path(path)) if Path(path).is_dir() else path
     checkpoint = read_checkpoint(path)
     if _ARCHITECTURES.get(checkpoint["architecture"]) is not kind:
         raise DataError(
@@ -68,3 +74,10 @@ def load_model(path: str | os.PathLike[str], kind: type[_Kind]) -> _Kind:
     model = kind(**checkpoint["config"])
     model.load_state_dict(checkpoint["weights"])
     return model.eval()
+
+
+def _checkpoint_in(folder: Path) -> Path:
+    path = folder / CHECKPOINT
+    if not path.exists() and (inner := min(folder.rglob(CHECKPOINT), default=None)):
+        raise DataError(f"{folder}: expected one run, got a folder of runs such as {inner.parent}")
+    return path

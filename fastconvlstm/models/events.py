@@ -54,6 +54,7 @@ class EventModel(nn.Module):
     ) -> None:
         super().__init__()
         check_count("hidden_size", hidden_size)
+        hidden_size = int(hidden_size)
         check_choice("features", features, ("relative", "raw"))
         self.config: dict[str, Any] = {
             "hidden_size": hidden_size,
@@ -82,7 +83,7 @@ class EventModel(nn.Module):
     def forward(self, windows: Tensor) -> Tensor:
         """Scores each label of each slot: (B, T, 63) to (B, 5, 5), -inf past a slot's labels."""
         features = (self._features(windows) - self.feature_mean) / self.feature_std
-        scores = []
+        features, scores = features.to(self.feature_mean.dtype), []
         for head, output in zip(self.heads, self._last_outputs(features), strict=True):
             slot = head(self.dropout(output)).to(features.dtype)
             scores.append(F.pad(slot, (0, max(SLOT_SIZES) - slot.shape[1]), value=-torch.inf))
@@ -97,7 +98,7 @@ class EventModel(nn.Module):
 
     @torch.no_grad()
     def decode(self, windows: Tensor) -> Tensor:
-        """The best tuple for each window, (B, 5)."""
+        """The best tuple for each window, (B, 5). A window with NaN gets -1 in every slot."""
         scores = self(windows)
         best = scores.argmax(-1) if self.crf is None else self.crf.decode(scores)
         if self.config["only_valid"]:
@@ -105,7 +106,7 @@ class EventModel(nn.Module):
             invalid = ~event_tuples.is_valid(best)
             if invalid.any():
                 best[invalid] = self._best_valid(scores[invalid])
-        return best
+        return best.masked_fill_(scores.isnan().any((1, 2))[:, None], -1)
 
     def slot_parameters(self) -> list[list[nn.Parameter]]:
         """Each slot's own parameters, then the shared layer's. LSTM-I clips each group alone."""

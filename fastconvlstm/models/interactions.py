@@ -11,7 +11,13 @@ from torch import Tensor, nn
 from fastconvlstm.data.clip_format import ClipFormat
 from fastconvlstm.models.backbones import Weights, build_backbone
 from fastconvlstm.nn import ConvLSTM
-from fastconvlstm.ops.arguments import check_choice, check_count, check_dtype, check_tensor
+from fastconvlstm.ops.arguments import (
+    check_choice,
+    check_count,
+    check_dtype,
+    check_shape,
+    check_tensor,
+)
 
 _State = tuple[Tensor, Tensor] | None
 
@@ -73,6 +79,7 @@ class InteractionModel(nn.Module):
             raise ValueError(f"classes: expected at least two names, got {classes!r}")
         check_choice("head", head, ("convlstm", "lrcn"))
         check_count("hidden_channels", hidden_channels)
+        hidden_channels = int(hidden_channels)
         if not isinstance(clip_format, ClipFormat):
             clip_format = ClipFormat(**(clip_format or {}))
         self.classes = [str(name) for name in classes]
@@ -122,7 +129,6 @@ class InteractionModel(nn.Module):
 
     def features(self, frames: Tensor) -> Tensor:
         """The backbone's output for each frame or difference, (B, T or T - 1, C, ...)."""
-        _check_frames(frames, ("batch", "time"))
         inputs = self._inputs(frames)
         images = inputs.flatten(0, 1).to(self.input_mean.dtype)
         images.sub_(self.input_mean[:, None, None]).div_(self.input_std[:, None, None])
@@ -139,6 +145,9 @@ class InteractionModel(nn.Module):
     def predict(self, frames: Tensor) -> Tensor:
         """Class probabilities for one clip from `read_clip`, averaged over the format's views."""
         _check_frames(frames, ("time",))
+        # At another scale, the crops and the maps would give a wrong answer and no error.
+        shape = (len(frames), 3, *self.clip_format.frame_size)
+        check_shape("frames", frames, shape, "time, 3, and the clip format's frame_size")
         scores = torch.cat([self(view[None]) for view in self.clip_format.views(frames)])
         return scores.float().softmax(-1).mean(0)
 
@@ -173,6 +182,7 @@ class InteractionModel(nn.Module):
         _measure_channels(features, self.feature_mean, self.feature_std)
 
     def _inputs(self, frames: Tensor) -> Tensor:
+        _check_frames(frames, ("batch", "time"))
         return frames.short().diff(dim=1) if self.differences else frames
 
     def _recur(self, features: Tensor, state: _State) -> tuple[Tensor, _State]:
@@ -212,7 +222,9 @@ class _DenseHead(nn.Module):
         _xavier(self.lstm, self.classifier)
 
     def forward(self, features: Tensor, state: _State) -> tuple[Tensor, _State]:
-        outputs, state = self.lstm(features, state)
+        # Under autocast, torch's LSTM fails on a CPU without instructions for 16 bits.
+        with torch.autocast("cpu", enabled=False):
+            outputs, state = self.lstm(features, state)
         return self.classifier(outputs[:, -1]), state
 
 

@@ -34,6 +34,14 @@ def test_whole_unmirrored_frames_are_left_alone():
         assert torch.equal(view, frames)
 
 
-def test_a_crop_must_fit():
-    with pytest.raises(ValueError, match="crop_size"):
-        ClipFormat(frame_size=(100, 340))
+@pytest.mark.parametrize(
+    ("options", "name"),
+    [
+        ({"frame_size": (100, 340)}, "crop_size"),
+        ({"frame_size": (0, 340), "crop_size": None}, "frame_size"),
+        ({"frames": 0}, "frames"),
+    ],
+)
+def test_bad_sizes_are_named(options, name):
+    with pytest.raises(ValueError, match=f"{name}: expected"):
+        ClipFormat(**options)

@@ -5,7 +5,7 @@ from PIL import Image
 
 from fastconvlstm.data import frames
 from fastconvlstm.data.files import DataError
-from fastconvlstm.data.frames import find_clips, read_frame, read_frames, share_color_scale
+from fastconvlstm.data.frames import frame_folders, read_frame, read_frames, share_color_scale
 
 LEVELS = np.arange(48, dtype=np.uint8).reshape(6, 8) * 5
 NOISE = np.random.default_rng(0).integers(0, 256, (40, 40, 3), dtype=np.uint8)
@@ -135,5 +135,10 @@ def test_clips_are_found_at_any_depth_and_once(tmp_path):
     for name in ("day10", "day9/camera", "__MACOSX/day10", ".cache"):
         save(tmp_path / name / "1.png", LEVELS)
     (tmp_path / "day9" / "loop").symlink_to(tmp_path)
-    assert find_clips(tmp_path) == [tmp_path / "day9" / "camera", tmp_path / "day10"]
-    assert find_clips(tmp_path / "day10") == [tmp_path / "day10"]
+    assert frame_folders(tmp_path) == [tmp_path / "day9" / "camera", tmp_path / "day10"]
+    assert frame_folders(tmp_path / "day10") == [tmp_path / "day10"]
+
+
+def test_a_path_may_be_a_string(tmp_path):
+    save(tmp_path / "1.png", LEVELS)
+    assert torch.equal(read_frames(str(tmp_path))[0], read_frame(str(tmp_path / "1.png")))

@@ -171,3 +171,8 @@ def test_a_stream_from_a_pipe_is_paced_by_time(tmp_path):
     feeder.join()
     assert times == pytest.approx([0, 0.2, 0.4, 0.6])
     assert numbers(torch.stack(frames)) == [0, 5, 10, 15]
+
+
+def test_a_clip_needs_a_frame(tmp_path):
+    with pytest.raises(ValueError, match="frames: expected at least 1"):
+        read_clip(tmp_path, frames=0)

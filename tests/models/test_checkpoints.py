@@ -1,9 +1,11 @@
 import os
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
+from fastconvlstm.data.clip_format import ClipFormat
 from fastconvlstm.data.files import DataError
 from fastconvlstm.models import EventModel, InteractionModel, checkpoint_of, load_model
 
@@ -18,6 +20,28 @@ def test_checkpoints_of_format_1_keep_their_meaning(name, kind):
     stored = torch.load(STORED / name, weights_only=True)
     model = load_model(STORED / name, kind)
     torch.testing.assert_close(model(stored["input"]), stored["output"], atol=1e-4, rtol=0)
+
+
+def test_a_model_built_from_numpy_numbers_loads_again(tmp_path):
+    size, share = np.int64(4), np.float64(0.25)
+    clip_format = ClipFormat(size, (8 * size, 8 * size), None, np.True_, share)
+    options = {"backbone_weights": None, "hidden_channels": size, "clip_format": clip_format}
+    video = InteractionModel(["hug", "wave"], "test_resnet", head="lrcn", **options)
+    for model in (video, EventModel(size, dropout=share)):
+        torch.save(checkpoint_of(model), tmp_path / "checkpoint.pt")
+        assert load_model(tmp_path, type(model)).config == model.config
+
+
+def test_a_wrapped_model_is_refused():
+    with pytest.raises(TypeError, match="model: expected an EventModel or an InteractionModel"):
+        checkpoint_of(torch.nn.Sequential(EventModel(2)))
+
+
+def test_a_folder_of_runs_names_one_of_them(tmp_path):
+    (tmp_path / "seed-0").mkdir()
+    (tmp_path / "seed-0" / "checkpoint.pt").touch()
+    with pytest.raises(DataError, match=r"a folder of runs such as .*seed-0"):
+        load_model(tmp_path, EventModel)
 
 
 def test_another_models_checkpoint_is_refused():

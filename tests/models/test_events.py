@@ -67,6 +67,20 @@ def test_the_kernels_give_what_torchs_layers_give(batch):
     )
 
 
+@pytest.mark.parametrize("only_valid", [True, False])
+@pytest.mark.parametrize("crf", [True, False])
+def test_a_window_with_nan_decodes_to_no_event_and_spares_the_others(crf, only_valid):
+    model, windows = wild_model(crf=crf, only_valid=only_valid), torch.randn(4, 20, 63)
+    expected = model.decode(windows)
+    windows[2, 7, 0], expected[2] = torch.nan, -1
+    assert torch.equal(model.decode(windows), expected)
+
+
+def test_windows_may_come_in_float64():
+    model, windows = EventModel(8).eval(), scene()
+    torch.testing.assert_close(model(windows.double()), model(windows), atol=1e-4, rtol=0)
+
+
 def test_a_corner_at_the_depth_of_the_wall_hardly_moves_the_features():
     windows = scene()
     windows[..., 41::3] = 1.5

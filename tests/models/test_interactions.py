@@ -63,6 +63,14 @@ def test_a_stream_gives_what_the_clip_so_far_gives(head, differences):
             torch.testing.assert_close(scores, model(frames[:, : time + 1]), atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize("head", ["convlstm", "lrcn"])
+def test_both_heads_run_under_autocast(head):
+    model, frames = small_model(head=head), clips(1, 3, 3, 32, 32)
+    with torch.autocast("cpu", torch.bfloat16):
+        scores = model(frames)
+    torch.testing.assert_close(scores.float(), model(frames), atol=0.02, rtol=0)
+
+
 def test_differences_ignore_a_still_background():
     model, frames = small_model(differences=True), clips() // 2
     assert torch.equal(model(frames + clips(2, 1, 3, 64, 64) // 2), model(frames))
@@ -134,6 +142,10 @@ def test_bad_arguments_are_named():
         model(clips().float())
     with pytest.raises(TypeError, match=r"frames: expected dtype torch\.uint8"):
         model.features(clips().float())
+    with pytest.raises(TypeError, match=r"frames: expected dtype torch\.uint8"):
+        model.standardize_inputs_by(clips() / 255)
+    with pytest.raises(ValueError, match=r"frames: expected shape \(5, 3, 64, 80\)"):
+        model.predict(clips(5, 3, 256, 340))
     with pytest.raises(ValueError, match=r"frames: expected shape \(batch, time, 3, height, width"):
         model(clips(2, 5, 64, 64, 3))
     with pytest.raises(ValueError, match="frames: expected at least 2 in time"):
