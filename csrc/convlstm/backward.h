@@ -18,6 +18,7 @@ class Backward {
         incoming_(incoming),
         gradients_(gradients),
         engine_(layer, plan, workspace),
+        waves_(engine_),
         planes_(engine_.hidden_planes),
         weight_gradient_(engine_, gradients, workspace),
         input_(workspace, gradients.weight_ih.data ? layer.batch : 0, engine_.input_planes,
@@ -32,7 +33,7 @@ class Backward {
                         kGates * planes_, layer.pixels),
         grad_peepholes_(workspace, gradients.peephole.data ? layer.batch : 0, kPeepholes * planes_,
                         layer.pixels),
-        bias_sums_(allocate<double>(workspace, engine_.max_shares() * planes_ * kBlockFloats)),
+        bias_sums_(allocate<double>(workspace, waves_.max_shares() * planes_ * kBlockFloats)),
         previous_step_(allocate<Index>(workspace, layer.batch)),
         weights_(engine_, workspace, true, grad_frame_.count()),
         patches_(allocate<float>(workspace, weights_.blocks() * plan.teams * plan.wave_rows *
@@ -43,14 +44,15 @@ class Backward {
   void run() {
     read_final_gradients();
     for (Index turn = layer_.steps - 1; turn >= 0; --turn) {
-      const Index step = step_at(layer_, turn), waves = engine_.begin_step(step);
+      const Index step = step_at(layer_, turn);
+      engine_.begin_step(step);
       const bool skip_hidden = turn == 0 && !gradients_.h_0.data;
       const Range blocks{!skip_hidden            ? 0
                          : gradients_.input.data ? planes_ / kBlockVectors
                                                  : weights_.blocks(),
                          weights_.blocks()};
       read_step(turn);
-      for (Index wave = 0; wave < waves; ++wave) {
+      for (Index wave = 0; wave < waves_.count(); ++wave) {
         weight_gradient_.make_room(wave);
         transform_wave(step, wave);
         multiply(wave, blocks);
@@ -67,7 +69,7 @@ class Backward {
  private:
   static constexpr Index kNoStep = -1;
   void read_final_gradients() {
-    __builtin_memset(bias_sums_, 0, engine_.max_shares() * planes_ * kBlockFloats * sizeof(double));
+    __builtin_memset(bias_sums_, 0, waves_.max_shares() * planes_ * kBlockFloats * sizeof(double));
     engine_.for_each_stretch([&](Index sample, Range pixels) {
       if (layer_.c_0.data) first_cell_.read(sample, pixels, frame_of(layer_.c_0, sample));
       grad_frame_.read(sample, pixels, frame_of(incoming_.h_n, sample));
@@ -131,7 +133,7 @@ class Backward {
 
   void transform_wave(Index step, Index wave) {
     const auto hidden_of = [&](Index sample) { return old_hidden_.at(sample, 0); };
-    engine_.for_each_share(
+    waves_.for_each_share(
         wave, [&](Index share, const Run& run, Index part, Index parts, Index worker) {
           const Row first_row = weight_gradient_.row_of(run);
           const Range planes = nth_part({0, planes_}, part, parts);
@@ -216,13 +218,13 @@ class Backward {
 
   void multiply(Index wave, Range blocks) {
     if (blocks.size() > 0) weights_.prepare();
-    engine_.for_each_product(wave, blocks, [&](const Run& run, Index block, Index worker) {
+    waves_.for_each_product(wave, blocks, [&](const Run& run, Index block, Index worker) {
       const Scratch& scratch = engine_.scratch(worker);
       weights_.multiply(weight_gradient_.grad_gates(), weight_gradient_.row_of(run),
                         run.tiles.size(), block, 0, worker);
       for (Index row = 0; row < run.tiles.size(); ++row) {
         to_patch_({scratch.sums + row * kBlockFloats, engine_.sums_stride},
-                  {patch_of(run.first.team, block, run.first.index + row), kBlockFloats},
+                  {patch_of(run.first.owner, block, run.first.index + row), kBlockFloats},
                   weights_.vectors_in(block), scratch.transform);
       }
     });
@@ -239,7 +241,7 @@ class Backward {
                         item % turns, turns};
       Engine::with_count(weights_.vectors_in(block), [&](auto vectors) FCL_LAMBDA {
         for (Index team = 0; team < plan_.teams; ++team) {
-          add_owned_lines<decltype(vectors){}>(engine_.tiles_of(team, wave),
+          add_owned_lines<decltype(vectors){}>(waves_.tiles_of(team, wave),
                                                patch_of(team, block, 0), block, owner);
         }
       });
@@ -312,7 +314,7 @@ class Backward {
       for (Index channel = 0; channel < layer_.hidden_channels; ++channel) {
         const Index column = channel / kLanes * kBlockFloats + gate * kLanes + channel % kLanes;
         double total = 0;
-        for (Index share = 0; share < engine_.max_shares(); ++share) {
+        for (Index share = 0; share < waves_.max_shares(); ++share) {
           total += bias_sums_[share * planes_ * kBlockFloats + column];
         }
         const Index index = layer_.gates.position[gate] * layer_.hidden_channels + channel;
@@ -326,6 +328,7 @@ class Backward {
   const ResultGradients& incoming_;
   const Gradients& gradients_;
   Engine engine_;
+  const Waves waves_;
   const Index planes_;
   WeightGradient weight_gradient_;
   const Planes input_, old_hidden_, first_cell_;

@@ -91,32 +91,34 @@ inline void clear_frame(const Frame<float>& frame, Range pixels) {
 }
 
 struct Row {
-  Index team, index;
+  Index owner, index;
 };
 
-// A matrix at each point, as (teams, chunks, points, rows, columns of the chunk), so that products
-// read their operands in the order in which they are stored, and never near another team's.
+// A matrix at each point, as (owners, chunks, points, rows, columns of the chunk), so that products
+// read their operands in the order in which they are stored, and never near another owner's.
+// An owner is a thread or a team of them.
 class PointMatrices {
  public:
-  PointMatrices(Workspace& workspace, const Plan& plan, Index rows, Index columns, Index chunk)
+  PointMatrices(Workspace& workspace, Index owners, Index points, Index rows, Index columns,
+                Index chunk)
       : chunk_(chunk),
         row_stride_(chunk % 64 == 0 ? spread(chunk) : chunk),
         point_stride_(spread(rows * row_stride_)),
-        chunk_stride_(plan.points * point_stride_),
-        team_stride_(ceil_div(columns, chunk) * chunk_stride_),
-        data_(allocate<float>(workspace, plan.teams * team_stride_)) {}
+        chunk_stride_(points * point_stride_),
+        owner_stride_(ceil_div(columns, chunk) * chunk_stride_),
+        data_(allocate<float>(workspace, owners * owner_stride_)) {}
 
   Index chunk() const { return chunk_; }
   Index row_stride() const { return row_stride_; }
   Index point_stride() const { return point_stride_; }
   // The entry at the first point.
   float* at(Row row, Index column) const {
-    return data_ + row.team * team_stride_ + column / chunk_ * chunk_stride_ +
+    return data_ + row.owner * owner_stride_ + column / chunk_ * chunk_stride_ +
            row.index * row_stride_ + column % chunk_;
   }
 
  private:
-  Index chunk_, row_stride_, point_stride_, chunk_stride_, team_stride_;
+  Index chunk_, row_stride_, point_stride_, chunk_stride_, owner_stride_;
   float* data_;
 };
 

@@ -1,5 +1,5 @@
-// The frame's convolution with the weights, a wave of tiles at a time: transform the frame; then,
-// for each block of tiles and plane of channels, multiply and hand the sums on while in cache.
+// The frame's convolution with the weights. For each run of tiles: transform the frame; then, for
+// each plane of channels, multiply and hand the sums on while they are in cache.
 #pragma once
 
 #include "convlstm/weights.h"
@@ -43,57 +43,53 @@ class GateSums {
 
 class Convolution {
  public:
-  Convolution(const Engine& engine, WeightNorms norms, Workspace& workspace)
+  Convolution(const Engine& engine, Workspace& workspace)
       : input(workspace, engine.layer.batch, engine.input_planes, engine.layer.pixels),
         engine_(engine),
-        norms_(norms),
-        frame_(workspace, engine.plan, engine.plan.wave_rows, engine.frame_channels,
-               engine.plan.chunk),
+        plan_(engine.plan),
+        frames_(workspace, plan_.threads, plan_.points, plan_.block_rows, engine.frame_channels,
+                plan_.chunk),
+        held_(allocate<HeldRun>(workspace, plan_.threads)),
         weights_(engine, workspace, false, kGates * engine.hidden_planes),
-        to_outputs_(
-            Transform::of<&Winograd::output, Direction::kFromPoints>(engine.layer, engine.plan)) {}
+        to_outputs_(Transform::of<&Winograd::output, Direction::kFromPoints>(engine.layer, plan_)) {
+  }
 
   const Planes input;  // The caller fills it.
 
-  // Of all the frames so far.
-  double exposure() const {
-    Peak hidden_peak, input_peak;
-    for (Index worker = 0; worker < engine_.plan.threads; ++worker) {
-      hidden_peak.include(Floats(engine_.scratch(worker).hidden_peak.bits));
-      input_peak.include(Floats(engine_.scratch(worker).input_peak.bits));
-    }
-    return exposure_of(hidden_peak, input_peak, norms_);
-  }
-
-  // Calls take(sums, plane) for all tiles of the engine's listed samples, and stops if is_safe()
-  // says that the exposure is too large. hidden_of(sample) is the first plane of the sample's h.
-  template <class HiddenOf, class IsSafe, class Take>
-  bool run(Index waves, bool skip_hidden, const HiddenOf& hidden_of, const IsSafe& is_safe,
-           const Take& take) {
-    const Index first_input = engine_.first_input_plane;
+  // Calls take(sums, plane) for all the engine's tiles. hidden_of(sample) is the first plane of the
+  // sample's h.
+  template <class HiddenOf, class Take>
+  void run(bool skip_hidden, const HiddenOf& hidden_of, const Take& take) {
+    const Index first_input = engine_.first_input_plane, all_tiles = engine_.active_tiles();
     const Range planes{skip_hidden ? first_input : 0, first_input + engine_.input_planes};
-    for (Index wave = 0; wave < waves; ++wave) {
-      engine_.for_each_share(wave,
-                             [&](Index, const Run& run, Index part, Index parts, Index worker) {
-                               engine_.transform_frame(run.tiles, nth_part(planes, part, parts),
-                                                       hidden_of, input, frame_, run.first, worker);
-                             });
-      if (!is_safe()) return false;
-      if (planes.size() > 0) weights_.prepare();
-      engine_.for_each_product(
-          wave, {0, engine_.hidden_planes}, [&](const Run& run, Index plane, Index worker) {
-            weights_.multiply(frame_, run.first, run.tiles.size(), plane, planes.begin * kLanes,
-                              worker);
-            take(GateSums(engine_, to_outputs_, run.tiles, engine_.scratch(worker)), plane);
-          });
-    }
-    return true;
+    const Index runs = round_up(ceil_div(all_tiles, plan_.block_rows), plan_.teams);
+    const Index group_planes = engine_.hidden_planes / plan_.weight_groups;
+    if (planes.size() > 0) weights_.prepare();
+    for (Index worker = 0; worker < plan_.threads; ++worker) held_[worker].run = -1;
+    engine_.parallel(runs * engine_.hidden_planes, [&](Index item, Index worker) {
+      const Index run = item / group_planes % runs;
+      const Index plane = item / group_planes / runs * group_planes + item % group_planes;
+      const Range tiles = nth_part({0, all_tiles}, run, runs);
+      if (tiles.size() == 0) return;
+      // Each worker transforms for itself, which costs less than waiting for another's results
+      // and fetching them from its cache.
+      if (held_[worker].run != run)
+        engine_.transform_frame(tiles, planes, hidden_of, input, frames_, {worker, 0}, worker);
+      held_[worker].run = run;
+      weights_.multiply(frames_, {worker, 0}, tiles.size(), plane, planes.begin * kLanes, worker);
+      take(GateSums(engine_, to_outputs_, tiles, engine_.scratch(worker)), plane);
+    });
   }
 
  private:
+  struct alignas(64) HeldRun {
+    Index run;
+  };
+
   const Engine& engine_;
-  const WeightNorms norms_;
-  const PointMatrices frame_;
+  const Plan& plan_;
+  const PointMatrices frames_;
+  HeldRun* const held_;  // What each worker has in frames_.
   Weights weights_;
   const Transform to_outputs_;
 };

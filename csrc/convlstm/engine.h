@@ -4,7 +4,6 @@
 
 #include "common/parallel.h"
 #include "common/prefetch.h"
-#include "convlstm/exposure.h"
 #include "convlstm/tiling.h"
 
 #if defined(__SSE2__)
@@ -43,17 +42,10 @@ inline bool has_frame(const Layer& layer, Index step, Index sample) {
 }
 
 // One worker's scratch memory.
-struct alignas(64) Scratch {
+struct Scratch {
   float* elements;   // A patch, a tile's outputs, or the taps of one plane of channels.
   float* transform;  // For Transform.
   float* sums;       // (points, rows, one block), with points sums_stride apart.
-  Peak hidden_peak, input_peak;
-};
-
-// Consecutive tiles of one team, and the row of the first among those of the team's wave.
-struct Run {
-  Range tiles;
-  Row first;
 };
 
 class Engine {
@@ -76,9 +68,7 @@ class Engine {
       scratch_[worker] = {
           allocate<float>(workspace, max(plan.points, kLanes * layer.taps) * kBlockFloats),
           allocate<float>(workspace, Transform::scratch_floats(plan)),
-          allocate<float>(workspace, plan.points * sums_stride),
-          {},
-          {}};
+          allocate<float>(workspace, plan.points * sums_stride)};
     }
     if (const auto& weights = layer.peephole; weights.data) {
       const Frame<const float> frame{weights.data, weights.size[0], weights.stride[0],
@@ -100,27 +90,21 @@ class Engine {
 
   const Scratch& scratch(Index worker) const { return scratch_[worker]; }
 
-  // Lists the samples that have a frame, and returns the number of waves that their tiles take.
+  // The tiles are numbered over the samples that this lists.
   template <class IsPresent>
-  Index list_samples(const IsPresent& is_present) {
+  void list_samples(const IsPresent& is_present) {
     active_samples_ = 0;
     for (Index sample = 0; sample < layer.batch; ++sample) {
       if (is_present(sample)) samples_[active_samples_++] = sample;
     }
-    return ceil_div(ceil_div(active_samples_ * plan.tiles, plan.teams), plan.wave_rows);
   }
 
-  Index begin_step(Index step) {
-    return list_samples([&](Index sample) { return has_frame(layer, step, sample); });
+  void begin_step(Index step) {
+    list_samples([&](Index sample) { return has_frame(layer, step, sample); });
   }
 
   Index active_samples() const { return active_samples_; }
-
-  Range tiles_of(Index team, Index wave) const {
-    const Range all = nth_part({0, active_samples_ * plan.tiles}, team, plan.teams);
-    const Index first = min(all.begin + wave * plan.wave_rows, all.end);
-    return {first, min(first + plan.wave_rows, all.end)};
-  }
+  Index active_tiles() const { return active_samples_ * plan.tiles; }
 
   Index sample_of(const Tile& tile) const { return samples_[tile.slot]; }
 
@@ -160,44 +144,12 @@ class Engine {
     });
   }
 
-  Index max_shares() const { return plan.threads; }
-
-  // Calls body(share, run, part, parts, worker) on shares of a wave's tiles. If there are too
-  // few tiles for the threads, each share is visited for several parts of the channels.
-  template <class Body>
-  void for_each_share(Index wave, const Body& body) const {
-    const Index team_threads = plan.threads / plan.teams;
-    const Index team_shares = min(plan.wave_rows, team_threads), parts = team_threads / team_shares;
-    parallel(plan.teams * team_shares * parts, [&](Index item, Index worker) {
-      const Index share = item / parts, team = share / team_shares;
-      const Range all = tiles_of(team, wave),
-                  tiles = nth_part(all, share % team_shares, team_shares);
-      if (tiles.size() > 0)
-        body(share, Run{tiles, {team, tiles.begin - all.begin}}, item % parts, parts, worker);
-    });
-  }
-
-  // Calls body(run, block, worker) for each product of a wave: its rows and its block of columns.
-  template <class Body>
-  void for_each_product(Index wave, Range blocks, const Body& body) const {
-    const Index team_runs = ceil_div(tiles_of(plan.teams - 1, wave).size(), plan.block_rows);
-    parallel(plan.teams * team_runs * blocks.size(), [&](Index item, Index worker) {
-      const Index run = item / blocks.size(), team = run / team_runs;
-      const Index first_row = run % team_runs * plan.block_rows;
-      const Range all = tiles_of(team, wave);
-      const Range tiles{all.begin + first_row,
-                        min(all.begin + first_row + plan.block_rows, all.end)};
-      if (tiles.size() > 0)
-        body(Run{tiles, {team, first_row}}, blocks.begin + item % blocks.size(), worker);
-    });
-  }
-
   // Transforms some planes of the frame, for some tiles, into consecutive rows of `matrices`.
   // hidden_of(sample) is the first plane of the sample's h.
   template <class HiddenOf>
   void transform_frame(Range tiles, Range planes, const HiddenOf& hidden_of, const Planes& input,
                        const PointMatrices& matrices, Row first_row, Index worker) const {
-    Scratch& scratch = scratch_[worker];
+    const Scratch& scratch = scratch_[worker];
     const Index chunk_planes = matrices.chunk() / kLanes;
     for (Index plane = planes.begin, count; plane < planes.end; plane += count) {
       const bool is_hidden = plane < first_input_plane;
@@ -212,10 +164,9 @@ class Engine {
             row, plan.points == 1 ? matrices.row_stride() : matrices.point_stride()};
         const Elements<float> patch =
             to_points_.is_identity() ? points : Elements<float>{scratch.elements, kBlockFloats};
-        Peak& peak = is_hidden ? scratch.hidden_peak : scratch.input_peak;
         with_count(count, [&](auto vectors) FCL_LAMBDA {
           gather<decltype(vectors){}>(
-              tile, source, input.stride(), patch, peak,
+              tile, source, input.stride(), patch,
               {address_of(row, matrices.row_stride()), points.stride * Index{sizeof(float)}});
         });
         if (!to_points_.is_identity())
@@ -237,9 +188,8 @@ class Engine {
  private:
   template <int Vectors>
   FCL_INLINE void gather(const Tile& tile, const float* planes, Index plane_stride,
-                         Elements<float> patch, Peak& peak, Lookahead next_row) const {
+                         Elements<float> patch, Lookahead next_row) const {
     const Index line_points = plan.axis[2].points * tile.count, width = layer.map[2];
-    Peak seen = peak;
     tiling.for_each_patch_line(tile, [&](Index first_point, Index line,
                                          const Index* columns) FCL_LAMBDA {
       float* to = patch.data + first_point * patch.stride;
@@ -251,13 +201,10 @@ class Engine {
         }
         const float* from = planes + (line * width + columns[point]) * kLanes;
         unroll<Vectors>([&](auto vector) FCL_LAMBDA {
-          const Floats values = load(from + vector * plane_stride);
-          seen.include(values);
-          store(to + vector * kLanes, values);
+          store(to + vector * kLanes, load(from + vector * plane_stride));
         });
       }
     });
-    peak = seen;
   }
 
   const Transform to_points_;

@@ -2,8 +2,7 @@
 #pragma once
 
 #include "common/parallel.h"
-#include "common/range.h"
-#include "common/simd.h"
+#include "convlstm/buffers.h"
 
 namespace fcl::FCL_TARGET {
 
@@ -20,6 +19,14 @@ struct Peak {
   }
 };
 
+inline void raise_atomically(float& largest, float value) {
+  float known;
+  __atomic_load(&largest, &known, __ATOMIC_RELAXED);
+  while (known < value && !__atomic_compare_exchange(&largest, &known, &value, true,
+                                                     __ATOMIC_RELAXED, __ATOMIC_RELAXED)) {
+  }
+}
+
 // The largest L2 norm of one output channel's weights, or infinity if there is a NaN.
 inline float largest_norm(const View<const float, 3>& weight, Index threads) {
   constexpr Index kMaxParts = 64, kPartFloats = 1 << 15;
@@ -30,7 +37,7 @@ inline float largest_norm(const View<const float, 3>& weight, Index threads) {
   const Index runs = one_run ? 1 : weight.size[2], length = one_run ? row_floats : weight.size[1];
   const Index stride = one_run ? 1 : weight.stride[1];
   const Index parts = min(ceil_div(weight.size[0] * row_floats, kPartFloats), kMaxParts);
-  float largest[kMaxParts] = {};
+  float largest = 0;
   parallel_for(parts, threads, [&](Index part, Index) {
     const Range rows = nth_part({0, weight.size[0]}, part, parts);
     Peak peak;
@@ -55,23 +62,51 @@ inline float largest_norm(const View<const float, 3>& weight, Index threads) {
       for (int lane = 0; lane < kLanes; ++lane) total += all[lane];
       peak.include(broadcast(total));
     }
-    largest[part] = peak.value();
+    raise_atomically(largest, peak.value());
   });
-  for (Index part = 1; part < parts; ++part) largest[0] = max(largest[0], largest[part]);
-  return __builtin_sqrtf(largest[0]);
+  return __builtin_sqrtf(largest);
 }
 
-struct WeightNorms {
-  float hidden, input;
+// Watches the frames that a pass is about to convolve.
+class ExposureMeter {
+ public:
+  ExposureMeter(const Layer& layer, Index threads)
+      : is_needed_(layer.taps > 1),
+        hidden_norm_(is_needed_ ? largest_norm(layer.weight_hh, threads) : 0),
+        input_norm_(is_needed_ ? largest_norm(layer.weight_ih, threads) : 0) {}
+
+  // Several threads may call these at once.
+  void watch_hidden(const Planes& maps, Index sample, Range pixels) {
+    watch(maps, sample, pixels, hidden_peak_);
+  }
+  void watch_input(const Planes& maps, Index sample, Range pixels) {
+    watch(maps, sample, pixels, input_peak_);
+  }
+
+  double exposure() const {
+    if (max(hidden_norm_, input_norm_) == __builtin_inff()) return __builtin_inf();
+    // Strong recurrent weights also magnify each step's errors in the steps after it.
+    const double gain = hidden_norm_ / 1.5,
+                 feedback = min(max(gain * gain * gain * gain, 1.0), 30.0);
+    // The floor catches values that overflow in the transform although their weights are zero.
+    return hidden_peak_ * (hidden_norm_ * feedback + 1e-20) + input_peak_ * (input_norm_ + 1e-20);
+  }
+
+ private:
+  void watch(const Planes& maps, Index sample, Range pixels, float& largest) const {
+    if (!is_needed_) return;
+    Peak peak;
+    for (Index plane = 0; plane < maps.count(); ++plane) {
+      const float* values = maps.at(sample, plane);
+      for (Index pixel = pixels.begin; pixel < pixels.end; ++pixel)
+        peak.include(load(values + pixel * kLanes));
+    }
+    raise_atomically(largest, peak.value());
+  }
+
+  const bool is_needed_;  // A kernel of one tap has no tiles.
+  const float hidden_norm_, input_norm_;
+  float hidden_peak_ = 0, input_peak_ = 0;
 };
-
-inline double exposure_of(const Peak& hidden, const Peak& input, WeightNorms norms) {
-  if (max(norms.hidden, norms.input) == __builtin_inff()) return __builtin_inf();
-  // The floor catches values that overflow in the transform although their weights are zero.
-  const auto product = [](const Peak& peak, double norm) { return peak.value() * (norm + 1e-20); };
-  // Strong recurrent weights also magnify each step's errors in the steps after it.
-  const double gain = norms.hidden / 1.5, feedback = min(max(gain * gain * gain * gain, 1.0), 30.0);
-  return product(hidden, norms.hidden * feedback) + product(input, norms.input);
-}
 
 }  // namespace fcl::FCL_TARGET

@@ -10,14 +10,15 @@ namespace fcl::FCL_TARGET {
 class Forward {
  public:
   // With `ahead`, `layer` is the recurrent part alone.
-  Forward(const Layer& layer, const Schedule& schedule, InputAhead* ahead, WeightNorms norms,
+  Forward(const Layer& layer, const Schedule& schedule, InputAhead* ahead, ExposureMeter& meter,
           const Results& results, Workspace& workspace)
       : layer_(layer),
         schedule_(schedule),
         ahead_(ahead),
+        meter_(meter),
         results_(results),
         engine_(layer, schedule.steps, workspace),
-        convolution_(engine_, norms, workspace),
+        convolution_(engine_, workspace),
         planes_(engine_.hidden_planes),
         is_convolved_(ahead || layer.convolved_input.data),
         convolved_(workspace, is_convolved_ ? schedule.span * layer.batch : 0, kGates * planes_,
@@ -26,51 +27,52 @@ class Forward {
         cell_(workspace, layer.batch, planes_, layer.pixels),
         current_(allocate<Index>(workspace, layer.batch)) {}
 
-  // Returns the exposure. If that exceeds the schedule's limit, it has stopped early.
-  double run() {
+  // Stops, and returns false, once the exposure passes the schedule's limit.
+  bool run() {
     for (Index sample = 0; sample < layer_.batch; ++sample) current_[sample] = 2 * sample;
     engine_.for_each_stretch([&](Index sample, Range pixels) {
       hidden_.read(current_[sample], pixels, frame_of(layer_.h_0, sample));
       cell_.read(sample, pixels, frame_of(layer_.c_0, sample));
-      read_input(step_at(layer_, 0), sample, pixels);
+      read_frame(step_at(layer_, 0), sample, pixels);
     });
-    for (Index turn = 0; turn < layer_.steps && take_step(turn); ++turn) {
+    for (Index turn = 0; turn < layer_.steps; ++turn) {
+      const bool begins_span = ahead_ && turn % schedule_.span == 0;
+      if (begins_span) ahead_->read(turn, meter_);
+      if (meter_.exposure() > schedule_.exposure_limit) return false;
+      if (begins_span) ahead_->convolve(convolved_);
+      take_step(turn);
       engine_.for_each_stretch([&](Index sample, Range pixels) {
         write_output(step_at(layer_, turn), sample, pixels);
-        if (turn + 1 < layer_.steps) return read_input(step_at(layer_, turn + 1), sample, pixels);
+        if (turn + 1 < layer_.steps) return read_frame(step_at(layer_, turn + 1), sample, pixels);
         hidden_.write(current_[sample], pixels, frame_of(results_.h_n, sample));
         cell_.write(sample, pixels, frame_of(results_.c_n, sample));
       });
     }
-    return exposure();
-  }
-
- private:
-  double exposure() const { return convolution_.exposure() + (ahead_ ? ahead_->exposure() : 0); }
-
-  bool take_step(Index turn) {
-    const auto is_safe = [&] { return exposure() <= schedule_.exposure_limit; };
-    if (ahead_ && turn % schedule_.span == 0 && !ahead_->run(turn, convolved_, is_safe))
-      return false;
-    const Index step = step_at(layer_, turn);
-    const auto hidden_of = [&](Index sample) { return hidden_.at(current_[sample], 0); };
-    const auto take = [&](const GateSums& sums, Index plane) {
-      with_gates(layer_.gates, layer_.peephole.data != nullptr,
-                 [&](const auto& gates) { update_state(gates, sums, turn, plane); });
-    };
-    const bool skip_hidden = turn == 0 && !layer_.h_0.data;
-    if (!convolution_.run(engine_.begin_step(step), skip_hidden, hidden_of, is_safe, take))
-      return false;
-    for (Index sample = 0; sample < layer_.batch; ++sample) {
-      current_[sample] ^= has_frame(layer_, step, sample);
-    }
     return true;
   }
 
-  void read_input(Index step, Index sample, Range pixels) const {
+ private:
+  void take_step(Index turn) {
+    const Index step = step_at(layer_, turn);
+    const auto hidden_of = [&](Index sample) { return hidden_.at(current_[sample], 0); };
+    engine_.begin_step(step);
+    convolution_.run(
+        turn == 0 && !layer_.h_0.data, hidden_of, [&](const GateSums& sums, Index plane) {
+          with_gates(layer_.gates, layer_.peephole.data != nullptr,
+                     [&](const auto& gates) { update_state(gates, sums, turn, plane); });
+        });
+    for (Index sample = 0; sample < layer_.batch; ++sample) {
+      current_[sample] ^= has_frame(layer_, step, sample);
+    }
+  }
+
+  void read_frame(Index step, Index sample, Range pixels) const {
     if (!has_frame(layer_, step, sample)) return;
-    if (layer_.input.data)
+    meter_.watch_hidden(hidden_, current_[sample], pixels);
+    if (layer_.input.data) {
       convolution_.input.read(sample, pixels, frame_of(layer_.input, step, sample));
+      meter_.watch_input(convolution_.input, sample, pixels);
+    }
     for (int gate = 0; layer_.convolved_input.data && gate < kGates; ++gate) {
       const auto frame = frame_of(layer_.convolved_input, step, sample);
       convolved_.read(sample, pixels, frame.part(layer_.gates.position[gate], kGates),
@@ -138,6 +140,7 @@ class Forward {
   const Layer& layer_;
   const Schedule& schedule_;
   InputAhead* const ahead_;
+  ExposureMeter& meter_;
   const Results& results_;
   Engine engine_;
   Convolution convolution_;
@@ -149,25 +152,22 @@ class Forward {
   Index* const current_;  // For each sample, which entry of hidden_ is up to date.
 };
 
-inline double run_schedule(const Layer& layer, const Schedule& schedule, WeightNorms norms,
-                           const Results& results) {
+inline bool run_schedule(const Layer& layer, const Schedule& schedule, ExposureMeter& meter,
+                         const Results& results) {
   Workspace workspace;
-  if (schedule.span == 1) return Forward(layer, schedule, nullptr, norms, results, workspace).run();
-  InputAhead ahead(layer, schedule, norms, workspace);
-  return Forward(recurrent_part(layer), schedule, &ahead, norms, results, workspace).run();
+  if (schedule.span == 1) return Forward(layer, schedule, nullptr, meter, results, workspace).run();
+  InputAhead ahead(layer, schedule, workspace);
+  return Forward(recurrent_part(layer), schedule, &ahead, meter, results, workspace).run();
 }
 
 // Starts on the fastest plan, and starts again on a safer one if the values prove too large for it.
 inline Outcome forward(const Layer& layer, const Results& results, Index threads) {
-  WeightNorms norms{};
-  if (layer.taps > 1)
-    norms = {largest_norm(layer.weight_hh, threads), largest_norm(layer.weight_ih, threads)};
+  ExposureMeter meter(layer, threads);
   PlanRequest request{kLanes, threads, 0, false, false, false};
   for (;;) {
     const Schedule schedule = choose_schedule(layer, request);
-    const double exposure = run_schedule(layer, schedule, norms, results);
-    if (exposure <= schedule.exposure_limit) return {schedule, exposure};
-    request.exposure = 1.5 * exposure;  // Later frames may be somewhat larger still.
+    if (run_schedule(layer, schedule, meter, results)) return {schedule, meter.exposure()};
+    request.exposure = 1.5 * meter.exposure();  // Later frames may be somewhat larger still.
   }
 }
 

@@ -3,23 +3,20 @@
 #pragma once
 
 #include "convlstm/convolution.h"
+#include "convlstm/exposure.h"
 
 namespace fcl::FCL_TARGET {
 
 // Its samples are the layer's, at each turn of the span.
 class InputAhead {
  public:
-  InputAhead(const Layer& layer, const Schedule& schedule, WeightNorms norms, Workspace& workspace)
+  InputAhead(const Layer& layer, const Schedule& schedule, Workspace& workspace)
       : layer_(layer),
         span_layer_(input_part(layer, schedule.span)),
         engine_(span_layer_, schedule.ahead, workspace),
-        convolution_(engine_, norms, workspace) {}
+        convolution_(engine_, workspace) {}
 
-  double exposure() const { return convolution_.exposure(); }
-
-  // Fills `convolved` for the span from `first_turn` on, as long as is_safe().
-  template <class IsSafe>
-  bool run(Index first_turn, const Planes& convolved, const IsSafe& is_safe) {
+  void read(Index first_turn, ExposureMeter& meter) {
     const auto turn_of = [&](Index sample) { return first_turn + sample / layer_.batch; };
     const auto is_present = [&](Index sample) {
       return turn_of(sample) < layer_.steps &&
@@ -29,11 +26,15 @@ class InputAhead {
       if (!is_present(sample)) return;
       const Index step = step_at(layer_, turn_of(sample));
       convolution_.input.read(sample, pixels, frame_of(layer_.input, step, sample % layer_.batch));
+      meter.watch_input(convolution_.input, sample, pixels);
     });
+    engine_.list_samples(is_present);
+  }
+
+  void convolve(const Planes& convolved) {
     const auto no_hidden = [](Index) -> const float* { return nullptr; };
-    return convolution_.run(
-        engine_.list_samples(is_present), true, no_hidden, is_safe,
-        [&](const GateSums& sums, Index plane) { keep(sums, plane, convolved); });
+    convolution_.run(true, no_hidden,
+                     [&](const GateSums& sums, Index plane) { keep(sums, plane, convolved); });
   }
 
  private:

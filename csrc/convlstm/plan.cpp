@@ -4,6 +4,7 @@
 #include <array>
 #include <cmath>
 #include <limits>
+#include <numeric>
 
 #include "convlstm/winograd.h"
 
@@ -170,6 +171,8 @@ void share_among_threads(const Layer& layer, const PlanRequest& request, const P
     --plan.teams;
   const Index rows = ceil_div(all_rows, plan.teams), team_threads = plan.threads / plan.teams;
   if (!forced.block_rows) plan.block_rows = even_part(rows, plan.block_rows, kRegisterRows);
+
+  plan.weight_groups = std::gcd(products.blocks, team_threads);
 
   // A wave gives each thread the same number of products, or so many that the rest is small.
   const double block_cycles = plan.cycles * plan.block_rows / all_rows;

@@ -2,6 +2,7 @@
 // gradients of the gates, summed over many tiles and then transformed back to taps.
 #pragma once
 
+#include "convlstm/waves.h"
 #include "convlstm/weights.h"
 
 namespace fcl::FCL_TARGET {
@@ -11,13 +12,14 @@ class WeightGradient {
  public:
   WeightGradient(const Engine& engine, const Gradients& gradients, Workspace& workspace)
       : engine_(engine),
+        waves_(engine),
         plan_(engine.plan),
         planes_{gradients.weight_hh.data ? 0 : engine.hidden_planes,
                 engine.hidden_planes + (gradients.weight_ih.data ? engine.input_planes : 0)},
-        frames_(workspace, plan_, plan_.history_rows,
+        frames_(workspace, plan_.teams, plan_.points, plan_.history_rows,
                 planes_.size() > 0 ? engine.frame_channels : 0, kGradientChunk),
-        grad_gates_(workspace, plan_, plan_.history_rows, engine.hidden_planes * kBlockFloats,
-                    plan_.chunk),
+        grad_gates_(workspace, plan_.teams, plan_.points, plan_.history_rows,
+                    engine.hidden_planes * kBlockFloats, plan_.chunk),
         teams_(allocate<Team>(workspace, plan_.teams)),
         to_taps_(Transform::of<&Winograd::filter, Direction::kFromPoints>(engine.layer, plan_)) {
     for (Index team = 0; team < plan_.teams; ++team) {
@@ -36,16 +38,16 @@ class WeightGradient {
   // A wave's rows are written between make_room() and record().
   void make_room(Index wave) {
     for (Index team = 0; team < plan_.teams; ++team) {
-      if (teams_[team].rows + engine_.tiles_of(team, wave).size() > plan_.history_rows)
+      if (teams_[team].rows + waves_.tiles_of(team, wave).size() > plan_.history_rows)
         return take_in_history();
     }
   }
   Row row_of(const Run& run) const {
-    return {run.first.team, teams_[run.first.team].rows + run.first.index};
+    return {run.first.owner, teams_[run.first.owner].rows + run.first.index};
   }
   void record(Index wave) {
     for (Index team = 0; team < plan_.teams; ++team)
-      teams_[team].rows += engine_.tiles_of(team, wave).size();
+      teams_[team].rows += waves_.tiles_of(team, wave).size();
   }
 
   void finish() {
@@ -131,6 +133,7 @@ class WeightGradient {
   }
 
   const Engine& engine_;
+  const Waves waves_;
   const Plan& plan_;
   const Range planes_;
   const PointMatrices frames_, grad_gates_;

@@ -2,7 +2,9 @@ from collections import namedtuple
 
 from fastconvlstm.ops.convlstm import cpu_winograd, passes
 
-Plan = namedtuple("Plan", "tile keep_weights block_rows chunk history_rows threads teams span ahead")
+Plan = namedtuple(
+    "Plan", "tile keep_weights block_rows chunk history_rows threads teams span ahead"
+)
 
 
 def plan_of(operands, options):
