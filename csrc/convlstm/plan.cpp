@@ -34,7 +34,7 @@ constexpr double kWorthAThread = 40000;  // Several times the cost of starting a
 
 constexpr double kSharedCacheBytes = 24 << 20;
 constexpr Index kSumsBytes = 400 << 10;          // A block's sums should stay in a 512 KB L2 cache.
-constexpr Index kFreshWeightsBytes = 256 << 10;  // And so should weights between making and use.
+constexpr Index kFreshWeightsBytes = 288 << 10;  // And so should weights between making and use.
 constexpr Index kMaxBlockRows = 96;
 constexpr Index kMaxChunk = 256;
 constexpr double kMaxKeptBytes = 512 << 20, kMaxFrugalKeptBytes = 8 << 20;
@@ -109,7 +109,11 @@ double size_blocks(const Layer& layer, const PlanRequest& request, const Product
   const Index block_bytes = plan.points * kBlockVectors * request.lanes * Index{sizeof(float)};
   const Index most_rows = plan.keep_weights ? kSumsBytes / block_bytes : kMaxBlockRows;
   plan.block_rows = even_part(rows, std::min(most_rows, kMaxBlockRows), kRegisterRows);
-  const Index most_depth = plan.keep_weights ? kMaxChunk : kFreshWeightsBytes / block_bytes;
+  const Index fresh_bytes = block_bytes / plan.points * (layer.taps + plan.axis[2].points);
+  // With few rows, reading the taps takes longest, and short chunks spread that over the products.
+  const Index most_depth =
+      plan.keep_weights ? kMaxChunk
+                        : std::min(kFreshWeightsBytes / fresh_bytes, std::max<Index>(8 * rows, 32));
   plan.chunk = even_part(products.depth, std::min(most_depth, kMaxChunk),
                          request.backward ? kBlockVectors * request.lanes : request.lanes);
   if (forced.block_rows) plan.block_rows = forced.block_rows;

@@ -57,6 +57,12 @@ FCL_INLINE Floats weighted_sum(const Floats (&values)[Count]) {
   return sum;
 }
 
+// An entry as the passes below apply it, with the second row of a pair made from the first.
+inline double entry_of(const PointMatrix& matrix, Index row, Index column) {
+  if (row >= 2 * matrix.pairs) return matrix.at[row][column];
+  return matrix.at[row & ~1][column] * (row & column & 1 ? -1 : 1);
+}
+
 template <int Algorithm, PointMatrix Winograd::* Which>
 struct MatrixPasses {
   static constexpr const PointMatrix& kMatrix = kWinograd<Algorithm>.*Which;

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "convlstm/engine.h"
+#include "convlstm/filter_lines.h"
 #include "convlstm/gemm.h"
 
 namespace fcl::FCL_TARGET {
@@ -43,9 +44,13 @@ class Weights {
         depth_(backward ? engine.hidden_planes * kBlockFloats : engine.frame_channels),
         chunks_(ceil_div(depth_, plan_.chunk)),
         point_stride_(spread(plan_.chunk * kBlockFloats)),
-        to_points_(Transform::of<&Winograd::filter, Direction::kToPoints>(engine.layer, plan_)),
-        data_(allocate<float>(workspace, (plan_.keep_weights ? blocks() * chunks_ : plan_.threads) *
-                                             plan_.points * point_stride_)) {}
+        lines_(engine.layer, plan_),
+        slot_floats_((plan_.keep_weights ? plan_.points : lines_.points) * point_stride_),
+        taps_floats_((plan_.keep_weights ? kLanes : plan_.chunk) * engine.layer.taps *
+                     kBlockFloats),
+        taps_(allocate<float>(workspace, plan_.threads * taps_floats_)),
+        data_(allocate<float>(
+            workspace, (plan_.keep_weights ? blocks() * chunks_ : plan_.threads) * slot_floats_)) {}
 
   Index blocks() const { return ceil_div(vectors_, kBlockVectors); }
   Index vectors_in(Index block) const {
@@ -57,7 +62,17 @@ class Weights {
     if (!plan_.keep_weights || prepared_) return;
     prepared_ = true;
     engine_.parallel(blocks() * chunks_, [&](Index item, Index worker) {
-      transform(item / chunks_, depth_of(item % chunks_, 0), slot(item), worker);
+      const Range depth = depth_of(item % chunks_, 0);
+      for (Index first = depth.begin; first < depth.end; first += kLanes) {
+        const Range rows{first, min(first + kLanes, depth.end)};
+        const float* taps = pack_taps(item / chunks_, rows, worker);
+        for (Index line = 0; line < lines_.count; ++line) {
+          lines_.transform(line, taps, rows.size(),
+                           {slot(item) + line * lines_.points * point_stride_ +
+                                (first - depth.begin) * kBlockFloats,
+                            point_stride_});
+        }
+      }
     });
   }
 
@@ -73,48 +88,64 @@ class Weights {
     }
     for (Index chunk = first_depth / plan_.chunk; chunk < chunks_; ++chunk) {
       const Range depth = depth_of(chunk, first_depth);
-      float* right = slot(plan_.keep_weights ? block * chunks_ + chunk : worker) +
-                     depth.begin % plan_.chunk * kBlockFloats;
-      if (!plan_.keep_weights) transform(block, depth, right, worker);
-      multiply_at_points<false>({left.at(first_row, depth.begin), left.row_stride(), right,
-                                 kBlockFloats, engine_.scratch(worker).sums, rows, depth.size(),
-                                 vectors_in(block), depth.begin > first_depth},
-                                {left.point_stride(), point_stride_, engine_.sums_stride},
-                                plan_.points);
+      Product product{left.at(first_row, depth.begin),
+                      left.row_stride(),
+                      nullptr,
+                      kBlockFloats,
+                      engine_.scratch(worker).sums,
+                      rows,
+                      depth.size(),
+                      vectors_in(block),
+                      depth.begin > first_depth};
+      const PointStrides strides{left.point_stride(), point_stride_, engine_.sums_stride};
+      if (plan_.keep_weights) {
+        product.right = slot(block * chunks_ + chunk) + depth.begin % plan_.chunk * kBlockFloats;
+        multiply_at_points<false>(product, strides, plan_.points);
+        continue;
+      }
+      product.right = slot(worker);
+      const float* taps = pack_taps(block, depth, worker);
+      for (Index line = 0; line < lines_.count; ++line) {
+        lines_.transform(line, taps, depth.size(), {slot(worker), point_stride_});
+        multiply_at_points<false>(product, strides, lines_.points);
+        product.left += lines_.points * strides.left;
+        product.sums += lines_.points * strides.sums;
+      }
     }
   }
 
  private:
-  float* slot(Index index) const { return data_ + index * plan_.points * point_stride_; }
+  float* slot(Index index) const { return data_ + index * slot_floats_; }
 
   Range depth_of(Index chunk, Index first_depth) const {
     return {max(chunk * plan_.chunk, first_depth), min((chunk + 1) * plan_.chunk, depth_)};
   }
 
-  void transform(Index block, Range depth, float* destination, Index worker) const {
-    const Scratch& scratch = engine_.scratch(worker);
-    const Index taps = engine_.layer.taps;
+  // Copies some of a block's depth to the worker's (rows, taps, one block).
+  const float* pack_taps(Index block, Range depth, Index worker) const {
+    float* const packed = taps_ + worker * taps_floats_;
+    const Index row_floats = engine_.layer.taps * kBlockFloats;
     for (Index first = depth.begin; first < depth.end; first += kLanes) {
       const Index count = min<Index>(kLanes, depth.end - first);
-      for (Index vector = 0; vector < vectors_in(block); ++vector) {
-        read_taps(block, vector, first / kLanes, count, scratch.elements + vector * kLanes);
-      }
-      const float* next_squares[kBlockVectors];
-      Index row_stride[kBlockVectors];
-      for (Index vector = 0; vector < vectors_in(block); ++vector) {
-        const auto next = square_at(block, vector, min(first + kLanes, depth_ - 1) / kLanes);
-        next_squares[vector] = next.data;
-        row_stride[vector] = next.stride[0];
-      }
-      for (Index row = 0; row < count; ++row, destination += kBlockFloats) {
-        for (Index vector = 0; vector < vectors_in(block); ++vector) {
-          for (Index offset = 0; offset <= kLanes * taps; offset += 16)
-            prefetch<Cache::kL2>(
-                address_of(next_squares[vector], row * row_stride[vector] + offset));
+      for (Index vector = 0; vector < kBlockVectors; ++vector) {
+        float* to = packed + (first - depth.begin) * row_floats + vector * kLanes;
+        Index filled = 0;
+        if (vector < vectors_in(block)) {
+          prefetch_square(square_at(block, vector, min(first + kLanes, depth_ - 1) / kLanes));
+          filled = read_taps(square_at(block, vector, first / kLanes), to);
         }
-        to_points_({scratch.elements + row * taps * kBlockFloats, kBlockFloats},
-                   {destination, point_stride_}, vectors_in(block), scratch.transform);
+        for (Index unused = filled * engine_.layer.taps; unused < count * engine_.layer.taps;
+             ++unused)
+          store(to + unused * kBlockFloats, Floats{});
       }
+    }
+    return packed;
+  }
+
+  void prefetch_square(const WeightSquare<const float>& square) const {
+    for (Index row = 0; row < square.gate_channels; ++row) {
+      for (Index offset = 0; offset <= kLanes * engine_.layer.taps; offset += 16)
+        prefetch<Cache::kL2>(address_of(square.data, row * square.stride[0] + offset));
     }
   }
 
@@ -125,10 +156,9 @@ class Weights {
                          block * kBlockVectors + vector);
   }
 
-  // Reads one vector of columns for `count` rows of the depth, as (rows, taps, one block).
-  void read_taps(Index block, Index vector, Index depth_plane, Index count, float* to) const {
+  // Fills one vector of each block, and returns the number of rows.
+  Index read_taps(const WeightSquare<const float>& square, float* to) const {
     const Index taps = engine_.layer.taps;
-    const auto square = square_at(block, vector, depth_plane);
     const Index gate_stride = square.stride[0], frame_stride = square.stride[1],
                 tap_stride = square.stride[2];
     const Index rows = backward_ ? square.gate_channels : square.frame_channels;
@@ -151,15 +181,16 @@ class Weights {
             to + tap * kBlockFloats, taps * kBlockFloats);
       }
     }
-    for (Index unused = rows * taps; unused < count * taps; ++unused)
-      store(to + unused * kBlockFloats, Floats{});
+    return rows;
   }
 
   const Engine& engine_;
   const Plan& plan_;
   const bool backward_;
   const Index vectors_, depth_, chunks_, point_stride_;
-  const Transform to_points_;
+  const FilterLines lines_;
+  const Index slot_floats_, taps_floats_;
+  float* const taps_;
   float* const data_;
   bool prepared_ = false;
 };
