@@ -19,20 +19,23 @@ constexpr double kMaxErrorGrowth = 130;
 constexpr double kMaxExposedError = 1000;
 
 // Cycles for one vector, fitted to the times of every plan on random shapes on a Zen 3 core.
-constexpr double kMultiplyAdd = 0.54;
-constexpr double kGradientMultiplyAdd = 0.64;
-constexpr double kStoreSum = 2.6;
-constexpr double kTransformData = 6.5;
-constexpr double kTransformSums = 0.5;
-constexpr double kTransformWeight = 3.1;
-constexpr double kReadWeight = 4.5;
-constexpr double kStreamFromMemory = 6.7;
-constexpr double kVisitTile = 80;
-constexpr double kUpdateState = 85;
-constexpr double kPassOnSums = 40;
+constexpr double kMultiplyAdd = 0.58;
+constexpr double kGradientMultiplyAdd = 0.65;
+constexpr double kStoreSum = 3.2;
+constexpr double kLoadWeight = 1;
+constexpr double kTransformData = 7.1;
+constexpr double kTransformSums = 0.8;
+constexpr double kReadTap = 5.7;
+constexpr double kCombineTap = 0.95;
+constexpr double kTransformWeight = 2;
+constexpr double kTransformWeightGradient = 7;
+constexpr double kStreamFromMemory = 6.9;
+constexpr double kVisitTile = 15;
+constexpr double kUpdateState = 100;
+constexpr double kPassOnSums = 80;
 constexpr double kWorthAThread = 40000;  // Several times the cost of starting a parallel loop.
 
-constexpr double kSharedCacheBytes = 24 << 20;
+constexpr double kSharedCacheBytes = 18 << 20;
 constexpr Index kSumsBytes = 400 << 10;          // A block's sums should stay in a 512 KB L2 cache.
 constexpr Index kFreshWeightsBytes = 288 << 10;  // And so should weights between making and use.
 constexpr Index kMaxBlockRows = 96;
@@ -122,10 +125,15 @@ double size_blocks(const Layer& layer, const PlanRequest& request, const Product
   const double points = plan.points, row_blocks = ceil_div(rows, plan.block_rows);
   const double entries = double(products.depth) * products.vectors;
   const double weights = points * entries, weight_bytes = weights * request.lanes * sizeof(float);
-  // With fewer rows, loading the weights is the limit.
-  const double used_rows = std::max<double>(rows, 2.2);
-  double multiply = weights * used_rows * (kMultiplyAdd + kStoreSum / plan.chunk);
-  double prepare = weights * kTransformWeight + entries * layer.taps * kReadWeight;
+  double multiply =
+      weights * (rows * (kMultiplyAdd + kStoreSum / plan.chunk) + row_blocks * kLoadWeight);
+  double taps_in_lines = layer.kernel[2];
+  for (int axis = 0; axis < kAxes - 1; ++axis) {
+    taps_in_lines *=
+        plan.axis[axis].points * (plan.axis[axis].algorithm == kDirect ? 1 : layer.kernel[axis]);
+  }
+  double prepare =
+      weights * kTransformWeight + entries * (layer.taps * kReadTap + taps_in_lines * kCombineTap);
   if (plan.keep_weights) {
     const double most_bytes = layer.frugal ? kMaxFrugalKeptBytes : kMaxKeptBytes;
     if (weight_bytes > most_bytes && !forced.weights) return kInfinity;
@@ -133,8 +141,8 @@ double size_blocks(const Layer& layer, const PlanRequest& request, const Product
         weights * kStreamFromMemory * std::min(weight_bytes / kSharedCacheBytes, 1.0);
     // Prefetching hides most of the shorter of the two.
     multiply =
-        std::max(multiply, stream * row_blocks) + 0.3 * std::min(multiply, stream * row_blocks);
-    prepare = (prepare + 1.5 * stream) / layer.steps;
+        std::max(multiply, stream * row_blocks) + 0.1 * std::min(multiply, stream * row_blocks);
+    prepare = (prepare + stream) / layer.steps;
   } else {
     prepare *= row_blocks;
   }
@@ -142,7 +150,7 @@ double size_blocks(const Layer& layer, const PlanRequest& request, const Product
                     products.planes * (points * kTransformData + kVisitTile / 4);
   if (request.weight_gradient) {
     per_tile += points * products.planes * (products.depth * kGradientMultiplyAdd + kTransformData);
-    prepare += weights * kTransformWeight * std::max(rows / 128.0, 1.0 / layer.steps);
+    prepare += weights * kTransformWeightGradient * std::max(rows / 128.0, 1.0 / layer.steps);
   }
   const double updates = double(layer.batch) * layer.pixels * products.hidden_planes;
   return multiply + prepare + rows * per_tile +
@@ -190,7 +198,7 @@ void share_among_threads(const Layer& layer, const PlanRequest& request, const P
 
   // Transforming the weight gradient back costs as much as a few rows do, and as much as a few
   // dozen once it has outgrown the cache or has a value for each point.
-  Index wanted = weight_bytes > kSharedCacheBytes / 2 || plan.points == layer.taps ? 256 : 96;
+  Index wanted = weight_bytes > 0.7 * kSharedCacheBytes || plan.points == layer.taps ? 256 : 96;
   if (layer.frugal) wanted /= 4;
   if (forced.history_rows) wanted = forced.history_rows;
   if (!request.weight_gradient) wanted = 1;
