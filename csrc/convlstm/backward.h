@@ -4,8 +4,8 @@
 // frames stay in a history until there are enough for the weight gradient.
 #pragma once
 
+#include "convlstm/frame_gradient.h"
 #include "convlstm/gates.h"
-#include "convlstm/weight_gradient.h"
 
 namespace fcl::FCL_TARGET {
 
@@ -21,42 +21,32 @@ class Backward {
         waves_(engine_),
         planes_(engine_.hidden_planes),
         weight_gradient_(engine_, gradients, workspace),
+        frame_gradient_(engine_, weight_gradient_, gradients.input.data != nullptr, workspace),
+        grad_frame_(frame_gradient_.planes),
         input_(workspace, gradients.weight_ih.data ? layer.batch : 0, engine_.input_planes,
                layer.pixels),
         old_hidden_(workspace, gradients.weight_hh.data ? layer.batch : 0, planes_, layer.pixels),
         first_cell_(workspace, layer.c_0.data ? layer.batch : 0, planes_, layer.pixels),
         grad_hidden_(workspace, layer.batch, planes_, layer.pixels),
         grad_cell_(workspace, layer.batch, planes_, layer.pixels),
-        grad_frame_(workspace, layer.batch,
-                    planes_ + (gradients.input.data ? engine_.input_planes : 0), layer.pixels),
         grad_convolved_(workspace, gradients.convolved_input.data ? layer.batch : 0,
                         kGates * planes_, layer.pixels),
         grad_peepholes_(workspace, gradients.peephole.data ? layer.batch : 0, kPeepholes * planes_,
                         layer.pixels),
         bias_sums_(allocate<double>(workspace, waves_.max_shares() * planes_ * kBlockFloats)),
         previous_step_(allocate<Index>(workspace, layer.batch)),
-        weights_(engine_, workspace, true, grad_frame_.count()),
-        patches_(allocate<float>(workspace, weights_.blocks() * plan.teams * plan.wave_rows *
-                                                plan.points * kBlockFloats)),
-        from_outputs_(Transform::of<&Winograd::output, Direction::kToPoints>(layer, plan)),
-        to_patch_(Transform::of<&Winograd::data, Direction::kFromPoints>(layer, plan)) {}
+        from_outputs_(Transform::of<&Winograd::output, Direction::kToPoints>(layer, plan)) {}
 
   void run() {
     read_final_gradients();
     for (Index turn = layer_.steps - 1; turn >= 0; --turn) {
       const Index step = step_at(layer_, turn);
       engine_.begin_step(step);
-      const bool skip_hidden = turn == 0 && !gradients_.h_0.data;
-      const Range blocks{!skip_hidden            ? 0
-                         : gradients_.input.data ? planes_ / kBlockVectors
-                                                 : weights_.blocks(),
-                         weights_.blocks()};
       read_step(turn);
       for (Index wave = 0; wave < waves_.count(); ++wave) {
         weight_gradient_.make_room(wave);
         transform_wave(step, wave);
-        multiply(wave, blocks);
-        add_patches(wave, blocks);
+        frame_gradient_.add_wave(wave, turn == 0 && !gradients_.h_0.data);
         weight_gradient_.record(wave);
       }
       write_input_gradient(step);
@@ -68,6 +58,7 @@ class Backward {
 
  private:
   static constexpr Index kNoStep = -1;
+
   void read_final_gradients() {
     __builtin_memset(bias_sums_, 0, waves_.max_shares() * planes_ * kBlockFloats * sizeof(double));
     engine_.for_each_stretch([&](Index sample, Range pixels) {
@@ -211,78 +202,6 @@ class Backward {
       bias_sums[column] += scratch.elements[column];
   }
 
-  float* patch_of(Index team, Index block, Index row) const {
-    const Index patch = (team * weights_.blocks() + block) * plan_.wave_rows + row;
-    return patches_ + patch * plan_.points * kBlockFloats;
-  }
-
-  void multiply(Index wave, Range blocks) {
-    if (blocks.size() > 0) weights_.prepare();
-    waves_.for_each_product(wave, blocks, [&](const Run& run, Index block, Index worker) {
-      const Scratch& scratch = engine_.scratch(worker);
-      weights_.multiply(weight_gradient_.grad_gates(), weight_gradient_.row_of(run),
-                        run.tiles.size(), block, 0, worker);
-      for (Index row = 0; row < run.tiles.size(); ++row) {
-        to_patch_({scratch.sums + row * kBlockFloats, engine_.sums_stride},
-                  {patch_of(run.first.owner, block, run.first.index + row), kBlockFloats},
-                  weights_.vectors_in(block), scratch.transform);
-      }
-    });
-  }
-
-  // Patches overlap, so each line of the batch has one owner, which adds to it in order of tiles.
-  void add_patches(Index wave, Range blocks) {
-    Index turns = 1;  // Within a team's lines, this many owners take turns.
-    while (blocks.size() > 0 && plan_.teams * blocks.size() * turns < plan_.threads) turns *= 2;
-    const Range all_lines{0, engine_.active_samples() * layer_.map[0] * layer_.map[1]};
-    engine_.parallel(plan_.teams * blocks.size() * turns, [&](Index item, Index) {
-      const Index block = blocks.begin + item / turns % blocks.size();
-      const Owner owner{nth_part(all_lines, item / turns / blocks.size(), plan_.teams),
-                        item % turns, turns};
-      Engine::with_count(weights_.vectors_in(block), [&](auto vectors) FCL_LAMBDA {
-        for (Index team = 0; team < plan_.teams; ++team) {
-          add_owned_lines<decltype(vectors){}>(waves_.tiles_of(team, wave),
-                                               patch_of(team, block, 0), block, owner);
-        }
-      });
-    });
-  }
-
-  struct Owner {
-    Range lines;
-    Index turn, turns;
-
-    bool owns(Index line) const {
-      return line >= lines.begin && line < lines.end && (line & (turns - 1)) == turn;
-    }
-  };
-
-  template <int Vectors>
-  void add_owned_lines(Range tiles, const float* patches, Index block, const Owner owner) const {
-    const Index lines = layer_.map[0] * layer_.map[1], width = layer_.map[2],
-                stride = grad_frame_.stride();
-    // Only tiles of the samples that have an owned line can reach one.
-    const Range near{max(tiles.begin, owner.lines.begin / lines * plan_.tiles),
-                     min(tiles.end, ceil_div(owner.lines.end, lines) * plan_.tiles)};
-    engine_.tiling.for_each_tile(near, [&](Index number, const Tile& tile) FCL_LAMBDA {
-      const float* patch = patches + (number - tiles.begin) * plan_.points * kBlockFloats;
-      const Index line_points = plan_.axis[2].points * tile.count;
-      float* planes = grad_frame_.at(engine_.sample_of(tile), block * kBlockVectors);
-      engine_.tiling.for_each_patch_line(tile, [&](Index first_point, Index line,
-                                                   const Index* columns) FCL_LAMBDA {
-        if (line == kOutside || !owner.owns(tile.slot * lines + line)) return;
-        for (Index point = 0; point < line_points; ++point) {
-          if (columns[point] == kOutside) continue;
-          const float* from = patch + (first_point + point) * kBlockFloats;
-          float* to = planes + (line * width + columns[point]) * kLanes;
-          unroll<Vectors>([&](auto vector) FCL_LAMBDA {
-            store(to + vector * stride, load(to + vector * stride) + load(from + vector * kLanes));
-          });
-        }
-      });
-    });
-  }
-
   void write_input_gradient(Index step) {
     const auto& gradient = gradients_.input.data ? gradients_.input : gradients_.convolved_input;
     if (!gradient.data) return;
@@ -331,13 +250,13 @@ class Backward {
   const Waves waves_;
   const Index planes_;
   WeightGradient weight_gradient_;
+  FrameGradient frame_gradient_;
+  const Planes& grad_frame_;
   const Planes input_, old_hidden_, first_cell_;
-  const Planes grad_hidden_, grad_cell_, grad_frame_, grad_convolved_, grad_peepholes_;
+  const Planes grad_hidden_, grad_cell_, grad_convolved_, grad_peepholes_;
   double* const bias_sums_;     // (shares, planes, gates, lanes)
   Index* const previous_step_;  // For each sample, the step that made the state this one read.
-  Weights weights_;
-  float* const patches_;  // (teams, blocks, tiles of a wave, points, one block)
-  const Transform from_outputs_, to_patch_;
+  const Transform from_outputs_;
 };
 
 inline Plan backward(const Layer& layer, const ResultGradients& incoming,

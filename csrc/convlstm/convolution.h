@@ -62,15 +62,13 @@ class Convolution {
   void run(bool skip_hidden, const HiddenOf& hidden_of, const Take& take) {
     const Index first_input = engine_.first_input_plane, all_tiles = engine_.active_tiles();
     const Range planes{skip_hidden ? first_input : 0, first_input + engine_.input_planes};
-    const Index runs = round_up(ceil_div(all_tiles, plan_.block_rows), plan_.teams);
-    const Index group_planes = engine_.hidden_planes / plan_.weight_groups;
+    const Index runs = ceil_div(all_tiles, plan_.block_rows);
     if (planes.size() > 0) weights_.prepare();
     for (Index worker = 0; worker < plan_.threads; ++worker) held_[worker].run = -1;
     engine_.parallel(runs * engine_.hidden_planes, [&](Index item, Index worker) {
-      const Index run = item / group_planes % runs;
-      const Index plane = item / group_planes / runs * group_planes + item % group_planes;
+      const Index run = item / engine_.hidden_planes, plane = item % engine_.hidden_planes;
       const Range tiles = nth_part({0, all_tiles}, run, runs);
-      if (tiles.size() == 0) return;
+
       // Each worker transforms for itself, which costs less than waiting for another's results
       // and fetching them from its cache.
       if (held_[worker].run != run)

@@ -4,7 +4,6 @@
 #include <array>
 #include <cmath>
 #include <limits>
-#include <numeric>
 
 #include "convlstm/winograd.h"
 
@@ -22,6 +21,7 @@ constexpr double kMaxExposedError = 1000;
 constexpr double kMultiplyAdd = 0.58;
 constexpr double kGradientMultiplyAdd = 0.65;
 constexpr double kStoreSum = 3.2;
+constexpr double kSpillSum = 5.5;
 constexpr double kLoadWeight = 1;
 constexpr double kTransformData = 7.1;
 constexpr double kTransformSums = 0.8;
@@ -125,8 +125,9 @@ double size_blocks(const Layer& layer, const PlanRequest& request, const Product
   const double points = plan.points, row_blocks = ceil_div(rows, plan.block_rows);
   const double entries = double(products.depth) * products.vectors;
   const double weights = points * entries, weight_bytes = weights * request.lanes * sizeof(float);
+  const double store_sum = plan.block_rows * block_bytes > kSumsBytes ? kSpillSum : kStoreSum;
   double multiply =
-      weights * (rows * (kMultiplyAdd + kStoreSum / plan.chunk) + row_blocks * kLoadWeight);
+      weights * (rows * (kMultiplyAdd + store_sum / plan.chunk) + row_blocks * kLoadWeight);
   double taps_in_lines = layer.kernel[2];
   for (int axis = 0; axis < kAxes - 1; ++axis) {
     taps_in_lines *=
@@ -157,24 +158,36 @@ double size_blocks(const Layer& layer, const PlanRequest& request, const Product
          updates * (layer.weight_hh.data ? kUpdateState : kPassOnSums);
 }
 
+double weight_bytes_of(const Layer& layer) {
+  const Index depth = (layer.weight_hh.data ? layer.hidden_channels : 0) + layer.in_channels;
+  return double(kGates * layer.hidden_channels) * depth * layer.taps * sizeof(float);
+}
+
+// With few rows, smaller blocks are the only way to give every thread the same number of products.
 void share_among_threads(const Layer& layer, const PlanRequest& request, const Products& products,
                          Plan& plan) {
-  const Index all_rows = layer.batch * plan.tiles;
+  if (forced.block_rows) {
+    plan.threads = request.threads;
+    return;
+  }
   plan.threads = Index(std::clamp<double>(plan.cycles / kWorthAThread, 1, request.threads));
-  if (forced.block_rows) plan.threads = request.threads;
-
-  // With few rows, smaller blocks are the only way to give every thread a product. While the
-  // weights stay in each core's cache, they also cost little.
-  const double weight_bytes =
-      double(kGates * layer.hidden_channels) *
-      ((layer.weight_hh.data ? layer.hidden_channels : 0) + layer.in_channels) * layer.taps *
-      sizeof(float);
+  const Index rows = layer.batch * plan.tiles, most_runs = ceil_div(rows, kRegisterRows);
+  // While the weights stay in each core's cache, more runs cost little, and spare sharing tiles.
   const bool in_cache =
-      plan.keep_weights && weight_bytes * plan.points / layer.taps <= 2 * kSumsBytes;
-  const Index blocks_wanted = in_cache ? plan.threads : ceil_div(plan.threads, products.blocks);
-  plan.block_rows =
-      std::min(plan.block_rows, ceil_div(all_rows, blocks_wanted * kRegisterRows) * kRegisterRows);
+      plan.keep_weights && weight_bytes_of(layer) * plan.points / layer.taps <= 2 * kSumsBytes;
+  const Index items_per_run = in_cache ? 1 : products.blocks;
+  const auto is_balanced = [&](Index items) {
+    return 8 * items >= 7 * ceil_div(items, plan.threads) * plan.threads;
+  };
+  Index runs = ceil_div(rows, plan.block_rows);
+  while (runs < most_runs && !is_balanced(runs * items_per_run)) ++runs;
+  plan.block_rows = ceil_div(rows, runs);
+}
 
+void form_teams_and_waves(const Layer& layer, const PlanRequest& request, const Products& products,
+                          Plan& plan) {
+  const Index all_rows = layer.batch * plan.tiles;
+  const double weight_bytes = weight_bytes_of(layer);
   // Teams share the weights, and the threads of one team the tiles: share whichever is less.
   const bool few_tiles = layer.steps * all_rows < kGates * layer.hidden_channels;
   plan.teams =
@@ -183,8 +196,6 @@ void share_among_threads(const Layer& layer, const PlanRequest& request, const P
     --plan.teams;
   const Index rows = ceil_div(all_rows, plan.teams), team_threads = plan.threads / plan.teams;
   if (!forced.block_rows) plan.block_rows = even_part(rows, plan.block_rows, kRegisterRows);
-
-  plan.weight_groups = std::gcd(products.blocks, team_threads);
 
   // A wave gives each thread the same number of products, or so many that the rest is small.
   const double block_cycles = plan.cycles * plan.block_rows / all_rows;
@@ -248,6 +259,7 @@ Plan choose_plan(const Layer& layer, const PlanRequest& request) {
     }
   }
   share_among_threads(layer, request, products, best);
+  if (request.backward) form_teams_and_waves(layer, request, products, best);
   return best;
 }
 

@@ -24,15 +24,14 @@ struct Plan {
   AxisPlan axis[kAxes];
   Index points, tiles;  // Products over the axes.
   Index threads;
-  // Each team of threads has its own part of the tiles, and backward its own buffers and weight
-  // gradient, so that little data moves between cores. The numbers of rows are those of one team.
+  bool keep_weights;  // Transformed once for the call, or again each time that they are used.
+  Index chunk;        // The depth that one product sums over.
+  Index block_rows;   // The most tiles in one product: a run.
+  // Backward, each team of threads has its own part of the tiles, with its own buffers and weight
+  // gradient, so that little data moves between cores. These rows are those of one team.
   Index teams;
-  Index weight_groups;  // Forward, each of these parts of the weights is read by its own threads.
-  bool keep_weights;    // Transformed once for the call, or again each time that they are used.
-  Index chunk;          // The depth that one product sums over.
-  Index block_rows;     // Tiles in one product.
-  Index wave_rows;      // Backward, tiles that are transformed before their products run.
-  Index history_rows;   // Tiles that are gathered before the weight gradient takes them in.
+  Index wave_rows;     // Tiles that are transformed before their products run.
+  Index history_rows;  // Tiles that are gathered before the weight gradient takes them in.
   double exposure_limit;
   double cycles;  // That a step should take on one thread.
 };
