@@ -79,7 +79,7 @@ class Case:
         tables = "" if self.tables == "shared" else f", table {self.tables}"
         return f"B={self.batch} N={self.nodes} K={self.labels}, {tree}{tables}"
 
-    def tensors(self, requires_grad: bool) -> Tensors:
+    def tensors(self, requires_grad: bool, dtype: torch.dtype = torch.float32) -> Tensors:
         rng = random.Random(0)
         torch.manual_seed(0)
         batch, nodes, size = self.batch, self.nodes, self.labels
@@ -92,7 +92,7 @@ class Case:
             parents = torch.tensor(self.tree(rng, nodes))
         leading = {"shared": (), "per edge": (nodes,), "per sample": (batch, nodes)}[self.tables]
         emissions, transitions, start = (
-            torch.randn(shape).to(self.device).requires_grad_(requires_grad)
+            torch.randn(shape).to(self.device, dtype).requires_grad_(requires_grad)
             for shape in ((batch, nodes, size), (*leading, size, size), (size,))
         )
         labels = torch.randint(size, (batch, nodes)).to(self.device)

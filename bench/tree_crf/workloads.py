@@ -9,10 +9,14 @@ from torch import Tensor
 
 from bench.registry import Builder, Call, Workload
 from bench.report import OURS
+from bench.timing import check_agreement
 from bench.tree_crf import case as cases
 from bench.tree_crf.case import Case, Tensors
 from bench.tree_crf.levels import Levels
 from fastconvlstm import functional
+
+TOLERANCE = 1e-3
+PEERS_TOLERANCE = 1e-2
 
 PUBLISHED = {
     "event": Case(80, 5, 5, cases.event_tree, "per edge"),
@@ -83,8 +87,10 @@ class TorchStruct:
         return torch.cat([edges[:, :1].sum(2), edges.sum(3)], 1).argmax(2)
 
 
-def build(contender: Callable[[Tensors], Any], case: Case, mode: str) -> Call:
-    tensors = case.tensors(requires_grad=mode in (cases.TRAINING, cases.MARGINALS_TRAINING))
+def build(
+    contender: Callable[[Tensors], Any], case: Case, mode: str, dtype: torch.dtype = torch.float32
+) -> Call:
+    tensors = case.tensors(mode in (cases.TRAINING, cases.MARGINALS_TRAINING), dtype)
     tensors.emissions.requires_grad |= mode == cases.MARGINALS
     # Trees that come with the batch are new at every call, and so is whatever is found from them.
     fixed = None if case.own_trees else contender(tensors)
@@ -92,7 +98,9 @@ def build(contender: Callable[[Tensors], Any], case: Case, mode: str) -> Call:
     def crf() -> Any:
         return fixed or contender(tensors)
 
-    incoming = torch.randn_like(tensors.emissions) if mode == cases.MARGINALS_TRAINING else None
+    incoming = None
+    if mode == cases.MARGINALS_TRAINING:
+        incoming = torch.randn_like(tensors.emissions, dtype=torch.float32).to(dtype)
 
     def differentiate(result: Tensor) -> Sequence[Tensor]:
         return [result, *torch.autograd.grad(result, tensors.scores, incoming)]
@@ -105,6 +113,14 @@ def build(contender: Callable[[Tensors], Any], case: Case, mode: str) -> Call:
         cases.LOG_PARTITION: lambda: [crf().log_partition()],
     }
     return calls[mode]
+
+
+def build_checked(contender: Callable[[Tensors], Any], case: Case, mode: str) -> Call:
+    """Raises unless the contender agrees with a peer that runs in float64."""
+    call = build(contender, case, mode)
+    exact = build(partial(Levels, batch_last=False), case, mode, torch.float64)
+    check_agreement(call(), exact(), TOLERANCE, OURS, "float64")
+    return call
 
 
 def workload(name: str, case: Case, mode: str, libraries: bool = False) -> Workload:
@@ -120,7 +136,11 @@ def workload(name: str, case: Case, mode: str, libraries: bool = False) -> Workl
     builders: dict[str, Builder] = {
         name: partial(build, contender, case, mode) for name, contender in contenders.items()
     }
-    # The peers' float32 sums are less precise than ours, and may settle a near tie differently.
+    # In float32, a peer may settle a near tie differently, and its gradients of marginals lose
+    # digits to cancellation. Ours are then held to the usual tolerance against float64.
+    is_rough = mode in (cases.DECODING, cases.MARGINALS_TRAINING)
+    if mode == cases.MARGINALS_TRAINING:
+        builders[OURS] = partial(build_checked, Ours, case, mode)
     return Workload(
-        name, mode, builders, str(case), tolerance=1e-2 if mode == cases.DECODING else 1e-3
+        name, mode, builders, str(case), tolerance=PEERS_TOLERANCE if is_rough else TOLERANCE
     )

@@ -3,7 +3,7 @@ import pytest
 from bench.report import OURS
 from bench.timing import check_agreement
 from bench.tree_crf import case as cases
-from bench.tree_crf.workloads import workload
+from bench.tree_crf.workloads import Ours, build_checked, workload
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
@@ -25,3 +25,12 @@ def test_every_peer_computes_what_we_do(case, mode):
     contenders = workload("small", case, mode, libraries).contenders
     for name, build in contenders.items():
         check_agreement(build()(), contenders[OURS]()(), 1e-4, name, OURS)
+
+
+def test_gradients_of_marginals_are_held_to_float64():
+    class SlightlyOff(Ours):
+        def marginals(self, create_graph=False):
+            return super().marginals(create_graph) * 1.002
+
+    with pytest.raises(AssertionError, match="from float64's"):
+        build_checked(SlightlyOff, cases.Case(3, 6, 4, cases.chain), cases.MARGINALS_TRAINING)
