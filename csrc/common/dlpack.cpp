@@ -48,10 +48,8 @@ py::dtype dtype_of(const Exported& tensor) {
 
 // The axes after the first `kept_axes` are merged into one, unless that is negative.
 py::object as_array(py::handle capsule, int kept_axes) {
-  const auto* exported = static_cast<Exported*>(PyCapsule_GetPointer(capsule.ptr(), "dltensor"));
-  if (exported == nullptr) throw py::error_already_set();
-  const Exported& tensor = *exported;
-  if (tensor.device_type != kCpu && tensor.device_type != kPinnedCpu) {
+  const Exported& tensor = open_capsule(capsule);
+  if (!is_on_cpu(tensor)) {
     throw py::value_error("tensor: expected one on the CPU, got DLPack's device type " +
                           std::to_string(tensor.device_type));
   }

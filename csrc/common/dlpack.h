@@ -1,6 +1,8 @@
 // The parts of DLPack, the format in which torch hands over tensors, that we read.
 #pragma once
 
+#include <pybind11/pybind11.h>
+
 #include <cstdint>
 
 namespace fcl {
@@ -21,5 +23,15 @@ struct Exported {
 
 enum DeviceType { kCpu = 1, kPinnedCpu = 3 };
 enum TypeCode { kInt = 0, kUInt = 1, kFloat = 2, kBool = 6 };
+
+inline const Exported& open_capsule(pybind11::handle capsule) {
+  const void* pointer = PyCapsule_GetPointer(capsule.ptr(), "dltensor");
+  if (pointer == nullptr) throw pybind11::error_already_set();
+  return *static_cast<const Exported*>(pointer);
+}
+
+inline bool is_on_cpu(const Exported& tensor) {
+  return tensor.device_type == kCpu || tensor.device_type == kPinnedCpu;
+}
 
 }  // namespace fcl

@@ -4,72 +4,109 @@
 // pointer for every label on the way up.
 #pragma once
 
-#include "tree_crf/layouts.h"
+#include "tree_crf/pass.h"
 
 namespace fcl::FCL_TARGET::crf {
 
-// Transposes the labels out of rows of many samples.
-inline void unpack_labels(const Call<float>& call, const Block& block, const float* beliefs,
-                          Index* labels) {
-  typedef Index Indices __attribute__((vector_size(kLanes * sizeof(Index))));
-  const Index nodes = call.structure.nodes, row_size = call.plan.row_size;
-  for (Index first = 0; first < nodes; first += kLanes) {
-    const Index count = min<Index>(kLanes, nodes - first);
-    for (Index row = block.first_row; row < block.end_row; ++row) {
-      Floats chosen[kLanes];
-      unroll<kLanes>([&](auto lane) FCL_LAMBDA {
-        const Index node = first + min<Index>(lane, count - 1);
-        chosen[lane] = load(beliefs + (node * call.plan.rows + row) * row_size);
-      });
-      transpose(chosen);
-      for (Index lane = 0; lane < min<Index>(kLanes, call.structure.batch - row * kLanes); ++lane) {
-        const Indices wide =
-            __builtin_convertvector(__builtin_convertvector(chosen[lane], MaskOf<Floats>), Indices);
-        Index* destination = labels + (row * kLanes + lane) * nodes + first;
-        if (count == kLanes) {
-          __builtin_memcpy(destination, &wide, sizeof(wide));
-        } else {
-          for (Index at = 0; at < count; ++at) destination[at] = Index(chosen[lane][at]);
-        }
-      }
-    }
-  }
-}
-
-// For its children to find, a node's labels replace the first vector of its beliefs. An absent
-// node gets -1, which makes its children roots.
-template <class Layout, class T>
-void backtrack(const Call<T>& call, const Block& block, T* beliefs, Index* labels) {
+template <class Layout>
+class alignas(64) Backtrack {
+  using T = typename Layout::Scalar;
   using V = Vector<T>;
-  const Structure structure = call.structure;
-  const Index rows = call.plan.rows, row_size = call.plan.row_size;
-  const Index width = row_size / Layout::kLanes;
-  const T* limit = call.scores.transitions + transitions_size(structure);
-  for (const Step* step = block.end; step != block.begin;) {
-    const Index node = (--step)->node, parent = step->parent;
-    const auto [first, end] = rows_of(structure, block, *step);
-    for (Index row = first; row < end; ++row) {
-      T* own = beliefs + (node * rows + row) * row_size;
-      if (parent >= 0) {
-        const T* table = call.scores.transitions + table_offset(structure, row, node);
-        const T* above = beliefs + (parent * rows + row) * row_size;
-        Layout::add_table_row(table, limit, structure.label_count, above, own);
+
+ public:
+  static constexpr Direction kDirection = Direction::kDown;
+
+  Backtrack(const Call<T>& call, Index* labels)
+      : structure_(call.structure),
+        plan_(call.plan),
+        layout_(call, false),
+        tables_(call),
+        transitions_(call.scores.transitions),
+        labels_(labels) {}
+
+  void run(const Block& block, T* beliefs) {
+    with_row_size<T>(plan_.row_size, [&](auto size) FCL_LAMBDA { choose(block, beliefs, size); });
+    if constexpr (Layout::kSamples > 1) transpose_labels(block, beliefs);
+  }
+
+ private:
+  // For its children to find, a node's labels replace the first vector of its beliefs. An absent
+  // node gets -1, which makes its children roots.
+  template <class Size>
+  FCL_OUTLINE void choose(const Block block, T* beliefs, Size size) {
+    Cursor<kDirection> cursor(block, size), ahead = cursor;
+    const bool looks_ahead = Layout::kSamples == 1 && structure_.tables != Tables::kShared;
+    if (looks_ahead) ahead.skip(4);
+    for (; !cursor.is_done(); cursor.advance()) {
+      const Edge edge = cursor.edge();
+      if (looks_ahead && !ahead.is_done()) {
+        prefetch_table_row(ahead.edge(), beliefs, edge.place);
+        ahead.advance();
+      }
+      T* own = beliefs + edge.place;
+      if (edge.step->parent >= 0) {
+        layout_.add_table_row(tables_.read(table_of(edge)), beliefs + edge.above, own, size);
       }
       V best = broadcast(-kInfinity<T>), chosen = broadcast(T(-1));
-      for (Index vector = 0; vector < width; ++vector) {
-        const V score = load(own + vector * Layout::kLanes);
-        chosen = score > best ? Layout::labels(vector) : chosen;
+      for (Index at = 0; at < size; at += kLanesOf<T>) {
+        const V score = load(own + at);
+        chosen = score > best ? Layout::labels(at) : chosen;
         best = max(score, best);
       }
       if constexpr (Layout::kSamples == 1) {
         chosen = best == across_lanes(best, kLargest) ? chosen : broadcast(kInfinity<T>);
         chosen = across_lanes(chosen, kSmallest);
-        labels[row * structure.nodes + node] = Index(chosen[0]);
+        labels_[edge.row * structure_.nodes + edge.step->node] = Index(chosen[0]);
       }
       store(own, chosen);
     }
   }
-  if constexpr (Layout::kSamples > 1) unpack_labels(call, block, beliefs, labels);
-}
+
+  FCL_INLINE Index table_of(const Edge& edge) const {
+    return table_offset(structure_, edge.row, edge.step->node);
+  }
+
+  // The parent has its label if it lies past `reached`.
+  FCL_INLINE void prefetch_table_row(const Edge& edge, const T* beliefs, Index reached) const {
+    const Index size = structure_.label_count;
+    prefetch(beliefs + edge.place, size);
+    if (edge.above <= reached) return;
+    prefetch(transitions_ + table_of(edge) + max<Index>(beliefs[edge.above], 0) * size, size);
+  }
+
+  void transpose_labels(const Block& block, const float* beliefs) const {
+    typedef Index Indices __attribute__((vector_size(kLanes * sizeof(Index))));
+    const Index nodes = structure_.nodes;
+    for (Index first = 0; first < nodes; first += kLanes) {
+      const Index count = min<Index>(kLanes, nodes - first);
+      for (Index index = 0; index < block.step_rows; ++index) {
+        Floats chosen[kLanes];
+        unroll<kLanes>([&](auto lane) FCL_LAMBDA {
+          const Index position = plan_.positions[first + min<Index>(lane, count - 1)];
+          chosen[lane] = load(beliefs + (position * block.step_rows + index) * plan_.row_size);
+        });
+        transpose(chosen);
+        const Index sample = block.samples.begin + index * kLanes;
+        for (Index lane = 0; lane < min<Index>(kLanes, block.samples.end - sample); ++lane) {
+          const Indices wide = __builtin_convertvector(
+              __builtin_convertvector(chosen[lane], MaskOf<Floats>), Indices);
+          Index* destination = labels_ + (sample + lane) * nodes + first;
+          if (count == kLanes) {
+            __builtin_memcpy(destination, &wide, sizeof(wide));
+          } else {
+            for (Index at = 0; at < count; ++at) destination[at] = Index(chosen[lane][at]);
+          }
+        }
+      }
+    }
+  }
+
+  const Structure structure_;
+  const Plan plan_;
+  const Layout layout_;
+  TableReader<T> tables_;
+  const T* const transitions_;
+  Index* const labels_;
+};
 
 }  // namespace fcl::FCL_TARGET::crf

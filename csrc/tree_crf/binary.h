@@ -6,7 +6,9 @@
 // general passes take over.
 #pragma once
 
+#include "tree_crf/gradients.h"
 #include "tree_crf/jobs.h"
+#include "tree_crf/samples_in_lanes.h"
 
 namespace fcl::FCL_TARGET::crf {
 
@@ -28,7 +30,7 @@ class Binary {
   Binary(const Call<float>& call, bool sums)
       : call_(call),
         nodes_(call.structure.nodes),
-        steps_(call.plan.blocks[0].begin),
+        steps_(call.plan.steps),
         blocks_(ceil_div(call.structure.batch, kSamples)),
         jobs_(min(call.plan.jobs, blocks_)),
         // Node -1, the roots' parent, comes first, and transposing may run past the last.
@@ -52,14 +54,15 @@ class Binary {
     });
   }
 
-  // The marginals less the given labels, times `scales`. `gradients` is by job, or null.
+  // The marginals less the given labels, times `scales`. `gradients` may be null.
   bool backward(const float* saved, const float* scales, float* result,
-                const TableGradient<float>* gradients) {
+                const TableGradients<float>* gradients) {
     return for_each_block([&](Index block, Index job) {
       const float* kept = saved + block * nodes_ * (kSamples + 1);
       __builtin_memcpy(bits(job), kept + nodes_ * kSamples, nodes_ * sizeof(Samples));
       bits(job)[-1] = 0;
-      downward(job, kept, scales + block * kSamples, gradients ? gradients[job].totals : nullptr);
+      downward(job, kept, scales + block * kSamples,
+               gradients ? gradients->of_job(job).totals : nullptr);
       unpack_marginals(block, job, scales + block * kSamples, result);
       return true;
     });
@@ -170,9 +173,8 @@ class Binary {
         }
         for (Index at = 0; at < count; at += kLanes) {
           float* rows = scratch(job) + (first + at) * 2 * kSamples + row * kLanes;
-          transpose_square<float>([&](Index lane) FCL_LAMBDA { return odds[lane] + at; },
-                                  [&](Index node)
-                                      FCL_LAMBDA { return rows + node * 2 * kSamples; });
+          transpose_square([&](Index lane) FCL_LAMBDA { return odds[lane] + at; },
+                           [&](Index node) FCL_LAMBDA { return rows + node * 2 * kSamples; });
           Floats sum{};
           unroll<kLanes>([&](auto lane) FCL_LAMBDA { sum += load(odds[lane] + at); });
           check += sum * 0;
@@ -194,13 +196,13 @@ class Binary {
 
   static FCL_INLINE void receive(const Step& step, float* beliefs, const Rows& messages) {
     float* above = beliefs + step.parent * 2 * kSamples + kSamples;
-    const float* before = (step.first_child | (step.parent < 0)) ? kZeros : above;
+    const float* before = ((step.turn == 0) | (step.parent < 0)) ? kZeros : above;
     each([&](auto r)
              FCL_LAMBDA { store(above + r * kLanes, load(before + r * kLanes) + messages[r]); });
   }
 
   static FCL_INLINE const float* incoming(const Step& step, const float* own) {
-    return step.leaf ? kZeros : own + kSamples;
+    return step.wave == 0 ? kZeros : own + kSamples;
   }
 
   FCL_INLINE void prefetch_ahead(const Step* step, const float* beliefs) const {
@@ -249,7 +251,7 @@ class Binary {
           };
           term -= is_set(given[step->parent], r) ? pick(2) : pick(0);
         }
-        SamplesInLanes<float>::add_to_totals(totals + r * kLanes, term);
+        SamplesInLanes::add_to_totals(totals + r * kLanes, term);
         given_1[r] += gaps_[step->node] - given_0[r];
       });
       receive(*step, beliefs, given_1);

@@ -1,7 +1,10 @@
 // Checks the arrays of a tree-CRF call and runs the active target's kernel on them.
 //
-// Every function takes the fields of problem.py's Problem as a tuple of capsules, fills the ones
+// Every function takes the fields of problem.py's Problem as a list of capsules, fills the ones
 // after it, and returns False if a parent, a count or a label is out of range.
+#include <algorithm>
+#include <numeric>
+
 #include "common/runtime.h"
 #include "tree_crf/capsules.h"
 #include "tree_crf/planner.h"
@@ -30,171 +33,198 @@ const Kernels<T>& active_kernels() {
   return *std::get<const Kernels<T>*>(kernels[active_target()]);
 }
 
-template <class T>
-Scores<T> view_scores(const Structure& structure, const py::tuple& arrays) {
-  const Index batch = structure.batch, nodes = structure.nodes, size = structure.label_count;
-  Scores<T> scores{};
-  scores.emissions = data<T>(arrays[0], "emissions", {batch, nodes, size});
-  const char* name = "transitions";
-  scores.transitions = structure.tables == Tables::kShared
-                           ? optional_data<T>(arrays[1], name, {size, size})
-                       : structure.tables == Tables::kPerEdge
-                           ? optional_data<T>(arrays[1], name, {nodes, size, size})
-                           : optional_data<T>(arrays[1], name, {batch, nodes, size, size});
-  scores.start = structure.start_per_node ? optional_data<T>(arrays[2], "start", {nodes, size})
-                                          : optional_data<T>(arrays[2], "start", {size});
-  return scores;
-}
+// A float holds this exactly.
+constexpr Index kMostThreads = 4096;
 
 template <class T>
-class Request {
+class Request : public Capsules {
  public:
   using Scalar = T;
 
-  Request(const py::tuple& problem, Index threads) : threads_(threads) {
-    const py::object emissions = problem[0];
-    const Index batch = size_of(emissions, 0), nodes = size_of(emissions, 1);
-    const Index size = size_of(emissions, 2);
-    if (batch < 1 || nodes < 1 || size < 1 || problem[1].is_none()) {
-      throw py::value_error("problem: expected emissions and transitions that are not empty");
-    }
-    const int table_axes = rank(problem[1]);
-    structure.batch = batch;
-    structure.nodes = nodes;
-    structure.label_count = size;
-    structure.tables = table_axes == 2   ? Tables::kShared
-                       : table_axes == 3 ? Tables::kPerEdge
-                                         : Tables::kPerSample;
-    structure.start_per_node = rank(problem[2]) == 2;
-    structure.own_trees = rank(problem[3]) == 2;
-    structure.parents = structure.own_trees
-                            ? data<const Index>(problem[3], "parents", {batch, nodes})
-                            : data<const Index>(problem[3], "parents", {nodes});
+  explicit Request(const py::list& problem) {
+    const py::object emissions = problem[0], transitions = problem[1], start = problem[2];
+    const py::object parents = problem[3];
+    const Index batch = structure.batch = size_of(emissions, 0);
+    const Index nodes = structure.nodes = size_of(emissions, 1);
+    const Index size = structure.label_count = size_of(emissions, 2);
+    scores_.emissions = like_emissions<const T>(emissions, "emissions");
+    scores_.transitions = data<const T>(transitions, "transitions", {batch, nodes, size, size}, 2);
+    scores_.start = optional_data<const T>(start, "start", {nodes, size}, 1);
+    structure.tables = Tables(std::clamp(rank(transitions) - 2, 0, 2));
+    structure.start_per_node = rank(start) == 2;
+    structure.own_trees = rank(parents) == 2;
+    structure.parents = data<const Index>(parents, "parents", {batch, nodes}, 1);
     structure.mask = reinterpret_cast<const std::uint8_t*>(
         optional_data<const bool>(problem[4], "mask", {batch, nodes}));
     structure.num_labels = optional_data<const Index>(problem[5], "num_labels", {nodes});
     structure.labels = optional_data<const Index>(problem[6], "labels", {batch, nodes});
-    scores_ = view_scores<const T>(structure, problem);
   }
 
-  // Calls body(kernels, call) without the GIL, if the trees are valid.
+  template <class Value>
+  Value* like_emissions(py::handle capsule, const char* name) {
+    return data<Value>(capsule, name, {structure.batch, structure.nodes, structure.label_count});
+  }
+
+  // Returns an array that a kernel will fill.
+  template <class Value>
+  Value* output(Value* array, py::handle capsule) const {
+    Index size = sizeof(Value);
+    for (int axis = 0; array && axis < rank(capsule); ++axis) size *= size_of(capsule, axis);
+    if (array) advise_huge_pages(array, size);
+    return array;
+  }
+
+  Scores<T> gradients(const py::list& arrays) {
+    const Index batch = structure.batch, nodes = structure.nodes, size = structure.label_count;
+    const py::object emissions = arrays[0], transitions = arrays[1], start = arrays[2];
+    const Sizes tables[] = {{size, size}, {nodes, size, size}, {batch, nodes, size, size}};
+    const Sizes starts[] = {{size}, {nodes, size}};
+    return {output(like_emissions<T>(emissions, "emissions"), emissions),
+            output(optional_data<T>(transitions, "transitions", tables[int(structure.tables)]),
+                   transitions),
+            optional_data<T>(start, "start", starts[structure.start_per_node])};
+  }
+
+  // Calls body(kernels, call) without the GIL, if all arrays fit and a shared tree is valid.
   template <class Body>
-  bool run(const Body& body) const {
+  bool run(Index threads, const Body& body) const {
+    check();
     const py::gil_scoped_release release;
     const Kernels<T>& kernels = active_kernels<T>();
-    const Planner planner(structure, kernels.lanes, std::is_same_v<T, float>, threads_);
     Workspace workspace;
-    return planner.plan() && body(kernels, Call<T>{structure, scores_, *planner.plan(), workspace});
+    const std::optional<Plan> plan =
+        make_plan(structure, kernels.lanes, sizeof(T), std::min(threads, kMostThreads), workspace);
+    return plan && body(kernels, Call<T>{structure, scores_, *plan, workspace});
   }
 
   Structure structure{};
 
  private:
-  const Index threads_;
-  Scores<const T> scores_;
+  Scores<const T> scores_{};
 };
 
 template <class Body>
-bool with_request(const py::tuple& problem, Index threads, const Body& body) {
-  if (holds<double>(problem[0])) return body(Request<double>(problem, threads));
-  return body(Request<float>(problem, threads));
+bool with_request(const py::list& problem, const Body& body) {
+  if (holds<double>(problem[0])) return body(Request<double>(problem));
+  return body(Request<float>(problem));
 }
 
+// The parts of Saved, and then the count of threads, since the planes' order depends on the plan.
 template <class T>
-void check_saved(const Call<T>& call, Index given) {
-  const Index size =
-      2 * call.structure.nodes * call.plan.rows * call.plan.row_size + call.structure.batch + 1;
-  if (given != size) {
-    throw py::value_error("saved: expected " + std::to_string(size) + " values, got " +
-                          std::to_string(given));
+class SavedArray {
+ public:
+  template <class Request>
+  SavedArray(Request& request, py::handle capsule, Index planes)
+      : planes_(planes), size_(size_of(capsule, 0)) {
+    if constexpr (std::is_const_v<T>) {
+      data_ = request.template data<T>(capsule, "saved", {size_});
+    } else {
+      data_ = request.output(request.template optional_data<T>(capsule, "saved", {size_}), capsule);
+    }
   }
-}
 
-template <class T>
-T* output(T* array, Index size) {
-  if (array) advise_huge_pages(array, size * sizeof(T));
-  return array;
-}
-
-Index emissions_size(const Structure& structure) {
-  return structure.batch * structure.nodes * structure.label_count;
-}
-
-template <class T>
-Scores<T> view_gradients(const Structure& structure, const py::tuple& gradients) {
-  const Scores<T> results = view_scores<T>(structure, gradients);
-  output(results.emissions, emissions_size(structure));
-  if (structure.tables != Tables::kShared) {
-    const Index tables = structure.tables == Tables::kPerEdge ? 1 : structure.batch;
-    output(results.transitions,
-           tables * structure.nodes * structure.label_count * structure.label_count);
+  Index threads() const {
+    const double count = data_ ? data_[size_ - 1] : 1;
+    return count >= 1 ? Index(std::min<double>(count, kMostThreads)) : 1;
   }
-  return results;
+
+  template <class Call>
+  Saved<T> parts(const Call& call, [[maybe_unused]] Index threads = 0) const {
+    if (!data_) return {};
+    const Index batch = call.structure.batch;
+    const Index size = planes_ * call.structure.nodes * call.plan.rows * call.plan.row_size;
+    if (size_ != size + batch + 2) {
+      throw py::value_error("saved: expected " + std::to_string(size + batch + 2) +
+                            " values, got " + std::to_string(size_));
+    }
+    if constexpr (!std::is_const_v<T>) data_[size_ - 1] = T(threads);
+    return {data_, data_ + size, data_ + size + batch};
+  }
+
+ private:
+  const Index planes_, size_;
+  T* data_;
+};
+
+bool accepts(const py::list& problem) {
+  return with_request(problem, [](auto request) { return request.all_fit(); });
 }
 
-bool forward(const py::tuple& problem, py::handle values, py::handle saved, Index threads) {
-  return with_request(problem, threads, [&](const auto& request) {
-    using T = typename std::decay_t<decltype(request)>::Scalar;
-    T* results = data<T>(values, "values", {request.structure.batch});
-    const Index size = size_of(saved, 0);
-    T* kept = optional_data<T>(saved, "saved", {size});
-    return request.run([&](const Kernels<T>& kernels, const Call<T>& call) {
-      if (kept) check_saved(call, size);
-      return kernels.forward(call, results, output(kept, size));
-    });
-  });
+// One value per sample, or a scalar for their sum or mean.
+template <class T, class Request>
+T* view_values(Request& request, py::handle capsule, const char* name) {
+  return request.template data<T>(capsule, name, {request.structure.batch}, 1);
 }
 
-bool backward(const py::tuple& problem, py::handle saved, py::handle grad_values,
-              const py::tuple& gradients, Index threads) {
-  return with_request(problem, threads, [&](const auto& request) {
-    using T = typename std::decay_t<decltype(request)>::Scalar;
-    const Structure& structure = request.structure;
-    const Index size = size_of(saved, 0);
-    const T* kept = data<const T>(saved, "saved", {size});
-    const T* incoming = data<const T>(grad_values, "grad_values", {structure.batch});
-    const Scores<T> results = view_gradients<T>(structure, gradients);
-    return request.run([&](const Kernels<T>& kernels, const Call<T>& call) {
-      check_saved(call, size);
-      return kernels.backward(call, kept, incoming, results);
-    });
-  });
-}
-
-bool marginals(const py::tuple& problem, py::handle result, Index threads) {
-  return with_request(problem, threads, [&](const auto& request) {
-    using T = typename std::decay_t<decltype(request)>::Scalar;
-    const Structure& structure = request.structure;
-    T* found = data<T>(result, "result", {structure.batch, structure.nodes, structure.label_count});
-    return request.run([&](const Kernels<T>& kernels, const Call<T>& call) {
-      kernels.marginals(call, output(found, emissions_size(structure)));
+bool forward(const py::list& problem, py::handle values, py::handle saved, bool mean,
+             Index threads) {
+  return with_request(problem, [&](auto request) {
+    using T = typename decltype(request)::Scalar;
+    T* results = view_values<T>(request, values, "values");
+    const bool reduce = rank(values) == 0;
+    const SavedArray<T> kept(request, saved, kValuePlanes);
+    return request.run(threads, [&](const Kernels<T>& kernels, const Call<T>& call) {
+      const Index batch = call.structure.batch;
+      T* by_sample = reduce ? allocate<T>(call.workspace, batch) : results;
+      if (!kernels.forward(call, by_sample, kept.parts(call, threads))) return false;
+      if (reduce)
+        *results = T(std::accumulate(by_sample, by_sample + batch, 0.0) / (mean ? batch : 1));
       return true;
     });
   });
 }
 
-bool marginals_backward(const py::tuple& problem, py::handle grad_marginals,
-                        const py::tuple& gradients, Index threads) {
-  return with_request(problem, threads, [&](const auto& request) {
-    using T = typename std::decay_t<decltype(request)>::Scalar;
-    const Structure& structure = request.structure;
-    const T* incoming = data<const T>(grad_marginals, "grad_marginals",
-                                      {structure.batch, structure.nodes, structure.label_count});
-    const Scores<T> results = view_gradients<T>(structure, gradients);
-    return request.run([&](const Kernels<T>& kernels, const Call<T>& call) {
-      kernels.marginals_backward(call, incoming, results);
-      return true;
+bool backward(const py::list& problem, py::handle saved, py::handle grad_values, bool mean,
+              const py::list& gradients) {
+  return with_request(problem, [&](auto request) {
+    using T = typename decltype(request)::Scalar;
+    const T* incoming = view_values<const T>(request, grad_values, "grad_values");
+    const bool reduced = rank(grad_values) == 0;
+    const SavedArray<const T> kept(request, saved, kValuePlanes);
+    const Scores<T> results = request.gradients(gradients);
+    return request.run(kept.threads(), [&](const Kernels<T>& kernels, const Call<T>& call) {
+      if (reduced) {
+        const Index batch = call.structure.batch;
+        T* by_sample = allocate<T>(call.workspace, batch);
+        std::fill_n(by_sample, batch, *incoming / T(mean ? batch : 1));
+        incoming = by_sample;
+      }
+      return kernels.backward(call, kept.parts(call), incoming, results);
     });
   });
 }
 
-bool decode(const py::tuple& problem, py::handle result, Index threads) {
-  return with_request(problem, threads, [&](const auto& request) {
-    const Structure& structure = request.structure;
-    Index* found = data<Index>(result, "result", {structure.batch, structure.nodes});
-    return request.run([&](const auto& kernels, const auto& call) {
-      kernels.decode(call, output(found, structure.batch * structure.nodes));
-      return true;
+bool marginals(const py::list& problem, py::handle result, py::handle saved, Index threads) {
+  return with_request(problem, [&](auto request) {
+    using T = typename decltype(request)::Scalar;
+    T* found = request.output(request.template like_emissions<T>(result, "result"), result);
+    const SavedArray<T> kept(request, saved, kMarginalPlanes);
+    return request.run(threads, [&](const Kernels<T>& kernels, const Call<T>& call) {
+      return kernels.marginals(call, found, kept.parts(call, threads));
+    });
+  });
+}
+
+bool marginals_backward(const py::list& problem, py::handle saved, py::handle grad_marginals,
+                        const py::list& gradients) {
+  return with_request(problem, [&](auto request) {
+    using T = typename decltype(request)::Scalar;
+    const T* incoming = request.template like_emissions<const T>(grad_marginals, "grad_marginals");
+    const SavedArray<const T> kept(request, saved, kMarginalPlanes);
+    const Scores<T> results = request.gradients(gradients);
+    return request.run(kept.threads(), [&](const Kernels<T>& kernels, const Call<T>& call) {
+      return kernels.marginals_backward(call, kept.parts(call), incoming, results);
+    });
+  });
+}
+
+bool decode(const py::list& problem, py::handle result, Index threads) {
+  return with_request(problem, [&](auto request) {
+    const Index batch = request.structure.batch, nodes = request.structure.nodes;
+    Index* found =
+        request.output(request.template data<Index>(result, "result", {batch, nodes}), result);
+    return request.run(threads, [&](const auto& kernels, const auto& call) {
+      return kernels.decode(call, found);
     });
   });
 }
@@ -205,8 +235,11 @@ bool decode(const py::tuple& problem, py::handle result, Index threads) {
 void bind_tree_crf(py::module_ module) {
   const auto& most = tree_crf::kMostLabelsForSamplesInLanes;
   module.attr("MOST_LABELS_FOR_SAMPLES_IN_LANES") = py::make_tuple(most[0], most[1], most[2]);
+  module.attr("VALUE_PLANES") = tree_crf::kValuePlanes;
+  module.attr("MARGINAL_PLANES") = tree_crf::kMarginalPlanes;
   module.def("vector_bytes",
              [] { return tree_crf::active_kernels<float>().lanes * sizeof(float); });
+  module.def("accepts", tree_crf::accepts);
   module.def("forward", tree_crf::forward);
   module.def("backward", tree_crf::backward);
   module.def("marginals", tree_crf::marginals);

@@ -10,144 +10,157 @@
 
 namespace fcl::FCL_TARGET::crf {
 
+// A pass that fills an array like the emissions from the roots down, and adds to the transitions'
+// gradient on its way. Its rows also go to a plane, unless that is null, as one sample a row
+// allows.
 template <class Layout>
-class Downward : Pass<Layout> {
-  using Base = Pass<Layout>;
-  using Base::capacity, Base::count, Base::edges, Base::kLanes, Base::kSamples, Base::layout,
-      Base::place, Base::products, Base::row_size, Base::scores, Base::stride, Base::structure,
-      Base::table, Base::weights;
-  using typename Base::Edge;
-  using T = typename Layout::Scalar;
-  using V = Vector<T>;
+class Descent : public Pass<Layout, Direction::kDown> {
+ protected:
+  FCL_USING_PASS(Pass<Layout, Direction::kDown>);
 
- public:
-  // Each sample's marginals are multiplied by its entry of `scales`.
-  Downward(const Call<T>& call, bool clamp, Messages<const T> messages, const T* scales,
-           T* marginals, TableGradient<T> gradient)
-      : Base(call, clamp, marginals, false),
-        messages_(messages),
-        scales_(scales),
-        pairs_(call, table, gradient),
-        ratios_(allocate<T>(call.workspace, capacity * stride)),
-        lost_(allocate<bool>(call.workspace, capacity)) {}
+  Descent(const Call<T>& call, TableGradient<T> gradient, Index rows_per_edge)
+      : Base(call),
+        pairs(call, gradient, rows_per_edge * capacity),
+        rows_per_edge_(rows_per_edge),
+        above_(this->allocate_rows(call, 1)) {}
 
-  __attribute__((noinline)) void run(const Block& block) {
+  template <class Self>
+  FCL_INLINE void descend(const Block& block, Self& pass, T* new_plane, T* array, bool is_first) {
+    plane = new_plane;
+    array_ = array;
+    is_first_ = is_first;
     layout.begin_block(block);
-    for (const Step* step = block.end; step != block.begin;) {
-      pairs_.begin_step(*--step);
-      const Step* later = step - min<Index>(this->lookahead, step - block.begin);
-      const auto [first, end] = rows_of(structure, block, *step);
-      const Index to_later = rows_of(structure, block, *later).first - first;
-      for (Index row = first; row < end; ++row) {
-        prefetch_step(*later, row + to_later);
-        visit(this->edge_of(step, row));
-      }
-      if (step->starts_wave) flush();
-    }
-    add_pairs();
-    layout.end_block(block);
+    layout.begin_writing(block, array);
+    this->walk(block, pass);
+    pairs.add(layout, table);
+    layout.end_writing(block, array, plane);
   }
 
- private:
-  FCL_INLINE void prefetch_step(const Step& step, Index row) const {
-    layout.prefetch_node(row, step.node);
-    prefetch(messages_.sums + place(row, step.node), row_size());
-    prefetch(this->unless_empty(step.leaf, messages_.incoming + place(row, step.node)), row_size());
+  FCL_INLINE void begin_step(const Step& step) const {
+    if (is_first_) pairs.begin_step(step);
   }
 
-  FCL_INLINE void visit(const Edge& edge) {
-    if (__builtin_expect(!edge.linked, false)) return visit_unlinked(edge);
-    if (this->table_of(edge) != table.scores || count == capacity) make_room(edge);
-    this->template find_beliefs<SumProduct>(edge, messages_.incoming, weights + count * stride);
-    const T* sums = messages_.sums + place(edge.row, edge.step->node);
-    T* ratios = ratios_ + count * stride;
-    MaskOf<V> lost{};
-    for (Index vector = 0; vector < layout.width(); ++vector) {
-      const V above = layout.marginal(edge.row, edge.step->parent, vector);
-      const V parent = Layout::select(edge.linked, above, V{});
-      const V sum = load(sums + vector * kLanes);
-      const auto usable = sum >= kLeastSum<T>;
-      store(ratios + vector * kLanes, usable ? parent / sum : V{});
-      lost |= ~usable & (parent != 0);
-    }
-    lost_[count] = any(lost);
-    edges[count++] = edge;
-  }
-
-  __attribute__((noinline)) void visit_unlinked(const Edge edge) {
-    if (!edge.present) {
-      for (Index vector = 0; vector < layout.width(); ++vector) {
-        layout.set_marginal(edge.row, edge.step->node, vector, V{});
-      }
-      return;
-    }
-    T* row = weights + capacity * stride;
-    this->template find_beliefs<SumProduct>(edge, messages_.incoming, row);
-    exponentiate(row, 1, row_size(), stride);
-    set_marginals(edge, row);
-  }
-
-  __attribute__((noinline)) void make_room(const Edge edge) {
-    add_pairs();
-    this->template use_table<SumProduct>(edge);
-  }
-
-  // Normalising each node afresh stops rounding from building up along a deep tree.
-  FCL_INLINE void set_marginals(const Edge& edge, const T* shares) {
-    const V sum = this->sum_of(shares);
-    const V factor = Layout::per_sample(scales_ + edge.row * kSamples) / (sum == 0 ? T(1) : sum);
-    for (Index vector = 0; vector < layout.width(); ++vector) {
-      const V marginal = Layout::select(edge.present, load(shares + vector * kLanes) * factor, V{});
-      layout.set_marginal(edge.row, edge.step->node, vector, marginal);
-    }
-  }
-
-  // Finishes the waiting edges' marginals. The edges stay until there are enough for add_pairs.
-  __attribute__((noinline)) void flush() {
-    const Index first = finished_, end = count;
-    if (first == end) return;
-    exponentiate(weights + first * stride, end - first, row_size(), stride);
-    layout.send_down(table, ratios_ + first * stride, products, end - first, stride);
-    for (Index index = first; index < end; ++index) {
-      const Edge edge = edges[index];
-      T* shares = products + (index - first) * stride;
-      for (Index at = 0; at < row_size(); at += kLanes) {
-        const V own = load(weights + index * stride + at);
-        store(shares + at, Layout::select(edge.linked, own * load(shares + at), own));
-      }
-      if (__builtin_expect(lost_[index], false)) redo_in_log_space(edges[index], shares);
-      set_marginals(edge, shares);
-    }
-    finished_ = end;
-  }
-
-  void add_pairs() {
-    flush();
-    pairs_.add(layout, ratios_, weights, count, stride);
-    count = finished_ = 0;
-  }
-
-  // Adds the pairs of the parent's labels whose sums underflowed, and whose ratios are zero.
-  __attribute__((noinline)) void redo_in_log_space(const Edge& edge, T* shares) {
-    const T* sums = messages_.sums + place(edge.row, edge.step->node);
-    const auto above = [&](Index at) -> T {
-      return layout.marginal(edge.row, edge.step->parent, at / kLanes)[at % kLanes];
-    };
-    this->for_each_exact_pair(
-        edge, messages_.incoming,
-        [&](Index at) { return sums[at] < kLeastSum<T> && above(at) != 0; },
-        [&](Index parent_at, Index at, Index entry, double conditional) {
-          shares[at] += T(above(parent_at) * conditional);
-          pairs_.add_one(entry, above(parent_at) * conditional);
+  // Multiplies each edge's first row of ratios by its table, and hands its rows on to the pairs.
+  FCL_OUTLINE void multiply_by_tables(Index count, const T* ratios) {
+    this->template for_each_table<SumProduct>(
+        count, [&]() FCL_LAMBDA { pairs.add(layout, table); },
+        [&](Range run) FCL_LAMBDA {
+          const Index spacing = rows_per_edge_ * stride;
+          layout.send_down(table, ratios + run.begin * spacing, products_of(run.begin), run.size(),
+                           spacing);
+          pairs.hold(rows_per_edge_ * run.size());
         });
   }
 
-  const Messages<const T> messages_;
-  const T* const scales_;
-  PairSums<T> pairs_;
-  T* const ratios_;   // A row per edge.
-  bool* const lost_;  // One per edge.
-  Index finished_ = 0;
+  FCL_INLINE T* products_of(Index index) const {
+    return products + index * rows_per_edge_ * stride;
+  }
+
+  // Makes an edge's row from value(offset).
+  template <class Size, class Value>
+  FCL_INLINE void set(const Edge& edge, Size size, const Value& value) const {
+    for (Index at = 0; at < size; at += kLanes) {
+      const V values = Layout::select(edge.present, value(at), V{});
+      if (kSamples > 1 || plane) store(plane + edge.place + at, values);
+      layout.write(array_, edge, at, values, size);
+    }
+  }
+
+  // What `set` made for the parent. Valid until the next call.
+  FCL_INLINE const T* row_above(const Edge& edge) const {
+    if constexpr (kSamples == 1) {
+      if (!plane) return layout.written_above(edge, above_);
+    }
+    return plane + edge.above;
+  }
+
+  void set_absent(const Edge& edge) const {
+    set(edge, row_size, [](Index) FCL_LAMBDA { return V{}; });
+  }
+
+  PairSums<T> pairs;
+  T* plane = nullptr;
+
+ private:
+  const Index rows_per_edge_;
+  T* const above_;  // A row.
+  T* array_ = nullptr;
+  bool is_first_ = false;  // To add to the gradient?
+};
+
+template <class Layout>
+class Downward : public Descent<Layout> {
+  FCL_USING_PASS(Descent<Layout>);
+  friend Pass<Layout, Direction::kDown>;
+  using Base::pairs, Base::plane;
+
+ public:
+  Downward(const Call<T>& call, TableGradient<T> gradient) : Base(call, gradient, 1) {}
+
+  // Fills an array, and any plane, with the marginals, each sample's times its entry of `scales`.
+  FCL_OUTLINE void run(const Block& block, const Messages<const T>& messages, const T* scales,
+                       T* marginals_plane, T* marginals) {
+    messages_ = messages;
+    scales_ = scales;
+    this->descend(block, *this, marginals_plane, marginals, !messages.clamp);
+  }
+
+ private:
+  FCL_OUTLINE void visit_unlinked(const Edge& edge) const {
+    if (!edge.present) return this->set_absent(edge);
+    if (!edge.linked) set_marginals(edge, messages_.weights + edge.place, row_size);
+  }
+
+  // Normalising each node afresh stops rounding from building up along a deep tree.
+  template <class Size>
+  FCL_INLINE void set_marginals(const Edge& edge, const T* shares, Size size) const {
+    const V sum = this->sum_of(shares, size);
+    const V factor = Layout::per_sample(scales_ + edge.row * kSamples) / (sum == 0 ? T(1) : sum);
+    this->set(edge, size, [&](Index at) FCL_LAMBDA { return load(shares + at) * factor; });
+  }
+
+  template <class Size>
+  FCL_OUTLINE void send(Index count, Size size) {
+    const auto [ratios, weights] = pairs.next_rows(layout, table, count);
+    for (Index index = 0; index < count; ++index) {
+      const Edge& edge = edges[index];
+      const T* above = this->row_above(edge);
+      for (Index at = 0; at < size; at += kLanes) {
+        const V sum = load(messages_.sums + edge.place + at);
+        const V ratio = sum >= kLeastSum<T> ? load(above + at) / sum : V{};
+        store(ratios + index * stride + at, Layout::select(edge.linked, ratio, V{}));
+      }
+      copy_row(weights + index * stride, this->weights_of(edge, messages_, size), size);
+    }
+    this->multiply_by_tables(count, ratios);
+    for (Index index = 0; index < count; ++index) {
+      const Edge& edge = edges[index];
+      T* shares = products + index * stride;
+      for (Index at = 0; at < size; at += kLanes) {
+        const V own = load(weights + index * stride + at);
+        store(shares + at, Layout::select(edge.linked, own * load(shares + at), own));
+      }
+      if (this->is_lost(messages_.sums + edge.place, kLeastSum<T>, size)) {
+        redo_in_log_space(edge, shares);
+      }
+      set_marginals(edge, shares, size);
+    }
+  }
+
+  // Adds the pairs of the parent's labels whose sums underflowed, and whose ratios are zero.
+  FCL_OUTLINE void redo_in_log_space(const Edge& edge, T* shares) const {
+    const T *sums = messages_.sums + edge.place, *above = this->row_above(edge);
+    this->exact(edge, messages_.weights, messages_.clamp)
+        .for_each_pair([&](Index at) { return sums[at] < kLeastSum<T> && above[at] != 0; },
+                       [&](Index parent_at, Index at, Index entry, double conditional) {
+                         shares[at] += T(above[parent_at] * conditional);
+                         pairs.add_one(this->table_of(edge) + entry,
+                                       above[parent_at] * conditional);
+                       });
+  }
+
+  Messages<const T> messages_{};
+  const T* scales_ = nullptr;
 };
 
 }  // namespace fcl::FCL_TARGET::crf

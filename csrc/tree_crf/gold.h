@@ -1,6 +1,7 @@
 // The score of a sample's given labels, and its gradient.
 #pragma once
 
+#include "tree_crf/gradients.h"
 #include "tree_crf/jobs.h"
 
 namespace fcl::FCL_TARGET::crf {
@@ -92,21 +93,44 @@ class Gold {
   const std::uint8_t* const mask_;
 };
 
-// Calls body(gold, sample, job) on the samples whose labels are all known.
-template <class T, class Body>
-Labels for_each_known_sample(const Call<T>& call, Index jobs, const Body& body) {
-  const Structure& structure = call.structure;
-  Labels* states = allocate<Labels>(call.workspace, structure.batch);
-  for_each_by_job(structure.batch, jobs, [&](Index sample, Index job) {
-    const auto run = [&](const auto gold) {
-      states[sample] = gold.inspect();
-      if (states[sample] == Labels::kKnown) body(gold, sample, job);
-    };
-    structure.mask ? run(Gold<true>(structure, sample)) : run(Gold<false>(structure, sample));
-  });
-  Labels worst = Labels::kKnown;
-  for (Index sample = 0; sample < structure.batch; ++sample) worst = max(worst, states[sample]);
-  return worst;
-}
+// The labels of a batch, if it has any.
+class GivenLabels {
+ public:
+  template <class T>
+  explicit GivenLabels(const Call<T>& call)
+      : structure_(call.structure),
+        states_(structure_.labels ? allocate<Labels>(call.workspace, structure_.batch) : nullptr) {
+    if (!states_) return;
+    for_each_by_job(structure_.batch, call.plan.jobs, [&](Index sample, Index) {
+      with_gold(sample, [&](const auto& gold) { states_[sample] = gold.inspect(); });
+    });
+  }
+
+  Labels worst(Range samples) const {
+    Labels worst = Labels::kKnown;
+    for (Index sample = samples.begin; states_ && sample < samples.end; ++sample) {
+      worst = max(worst, states_[sample]);
+    }
+    return worst;
+  }
+
+  // Calls body(gold, sample) on the samples whose labels are all known.
+  template <class Body>
+  void for_each_known(Range samples, const Body& body) const {
+    for (Index sample = samples.begin; states_ && sample < samples.end; ++sample) {
+      if (states_[sample] != Labels::kKnown) continue;
+      with_gold(sample, [&](const auto& gold) { body(gold, sample); });
+    }
+  }
+
+ private:
+  template <class Body>
+  FCL_INLINE void with_gold(Index sample, const Body& body) const {
+    structure_.mask ? body(Gold<true>(structure_, sample)) : body(Gold<false>(structure_, sample));
+  }
+
+  const Structure& structure_;
+  Labels* const states_;
+};
 
 }  // namespace fcl::FCL_TARGET::crf

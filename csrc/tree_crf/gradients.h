@@ -1,7 +1,7 @@
 // Where the gradients of the transitions and of the start scores are summed.
 #pragma once
 
-#include "tree_crf/table.h"
+#include "tree_crf/layout.h"
 
 namespace fcl::FCL_TARGET::crf {
 
@@ -13,33 +13,54 @@ struct TableGradient {
   bool clear_each;  // Must each edge's table in `in_place` be cleared at its step?
 };
 
-// Adds the marginals of pairs under the table at hand to a job's gradient.
+// Adds ratios[p] * table weight[p][k] * weights[k] to a job's gradient, for pairs of rows. It holds
+// those of one table back until there are enough for a deep product.
 template <class T>
 class PairSums {
  public:
-  PairSums(const Call<T>& call, const Table<T>& table, TableGradient<T> gradient)
-      : transitions_(call.scores.transitions),
-        table_(table),
-        gradient_(gradient),
-        pairs_(gradient.in_place ? allocate<T>(call.workspace, table.size * table.stride)
-                                 : nullptr) {}
+  struct Rows {
+    T *ratios, *weights;
+  };
+
+  PairSums(const Call<T>& call, TableGradient<T> gradient, Index most_at_once)
+      : gradient_(gradient),
+        size_(call.structure.label_count),
+        stride_(spaced<T>(call.plan.row_size)),
+        capacity_(gradient.in_place ? max(most_at_once, depth_for(call.plan)) : most_at_once),
+        rows_{allocate<T>(call.workspace, capacity_ * stride_),
+              allocate<T>(call.workspace, capacity_ * stride_)},
+        pairs_(gradient.in_place
+                   ? allocate<T>(call.workspace, size_ * spaced<T>(round_up(size_, kLanesOf<T>)))
+                   : nullptr) {}
 
   FCL_INLINE void begin_step(const Step& step) const {
-    const Index size = table_.size * table_.size;
-    if (gradient_.clear_each) clear(gradient_.in_place + step.node * size, size);
+    if (gradient_.clear_each) clear(gradient_.in_place + step.node * size_ * size_, size_ * size_);
   }
 
-  // Adds ratios[p] * table weight[p][k] * weights[k] for `count` rows.
+  // Makes room for `count` rows to be filled, and then held.
   template <class Layout>
-  void add(const Layout& layout, const T* ratios, const T* weights, Index count,
-           Index stride) const {
-    if (count == 0 || !pairs_) return;
-    layout.pair(table_, ratios, weights, pairs_, count, stride);
-    gradient_.totals ? add_weighted(gradient_.totals) : add_weighted(gradient_.in_place);
+  FCL_INLINE Rows next_rows(const Layout& layout, const Table<T>& table, Index count) {
+    if (held_.end + count > capacity_) {
+      add(layout, table);
+      held_ = {0, 0};
+    }
+    return {rows_.ratios + held_.end * stride_, rows_.weights + held_.end * stride_};
+  }
+
+  FCL_INLINE void hold(Index count) { held_.end += pairs_ ? count : 0; }
+
+  // Adds the rows that are held, which must be of this table.
+  template <class Layout>
+  FCL_OUTLINE void add(const Layout& layout, const Table<T>& table) {
+    if (held_.size() == 0) return;
+    const Index at = held_.begin * stride_;
+    layout.pair(table, rows_.ratios + at, rows_.weights + at, pairs_, held_.size(), stride_);
+    gradient_.totals ? add_weighted(table, gradient_.totals)
+                     : add_weighted(table, gradient_.in_place);
+    held_.begin = held_.end;
   }
 
   void add_one(Index entry, double value) const {
-    entry += table_.scores - transitions_;
     if (gradient_.totals) {
       gradient_.totals[entry] += value;
     } else if (gradient_.in_place) {
@@ -48,21 +69,25 @@ class PairSums {
   }
 
  private:
+  // Rows enough to outweigh adding their product to the gradient. Rows of many samples count more.
+  static Index depth_for(const Plan& plan) { return plan.samples_in_lanes ? 32 : 128; }
+
   template <class Total>
-  void add_weighted(Total* __restrict totals) const {
-    const Index size = table_.size;
-    totals += table_.scores - transitions_;
+  FCL_INLINE void add_weighted(const Table<T>& table, Total* __restrict totals) const {
+    const Index size = size_;
+    totals += table.offset;
     for (Index parent = 0; parent < size; ++parent, totals += size) {
-      const T* pairs = pairs_ + parent * table_.stride;
-      const T* weights = table_.weights + parent * table_.stride;
+      const T* pairs = pairs_ + parent * table.stride;
+      const T* weights = table.weights + parent * table.stride;
       for (Index label = 0; label < size; ++label) totals[label] += pairs[label] * weights[label];
     }
   }
 
-  const T* const transitions_;
-  const Table<T>& table_;
   const TableGradient<T> gradient_;
+  const Index size_, stride_, capacity_;
+  const Rows rows_;
   T* const pairs_;
+  Range held_{};
 };
 
 // Collects the transitions' gradient from the jobs.
@@ -70,35 +95,33 @@ template <class T>
 class TableGradients {
  public:
   TableGradients(const Call<T>& call, T* gradient)
-      : gradient_(gradient),
-        size_(transitions_size(call.structure)),
+      : structure_(call.structure),
+        gradient_(gradient),
+        size_(transitions_size(structure_)),
         jobs_(call.plan.jobs),
         by_job_(allocate<TableGradient<T>>(call.workspace, jobs_)) {
-    const Structure& structure = call.structure;
-    const bool shared = structure.tables == Tables::kShared;
-    const bool per_edge = structure.tables == Tables::kPerEdge;
+    const bool shared = structure_.tables == Tables::kShared;
+    const bool per_edge = gradient && structure_.tables == Tables::kPerEdge;
     // Totals keep jobs apart, and keep long sums precise, since the gold counts nearly cancel them.
-    const Index terms = structure.batch * (shared ? structure.nodes : 1);
-    use_totals_ = gradient && (shared || (per_edge && !call.plan.by_subtree)) &&
-                  (jobs_ > 1 || terms >= 4 * structure.label_count);
-    // Clearing each table just before its one visit saves a pass over memory.
-    const bool clear_each = gradient && !use_totals_ && per_edge && !structure.own_trees &&
-                            (call.plan.by_subtree || call.plan.block_count == 1);
-    if (gradient && !use_totals_ && !clear_each) clear(gradient, size_);
+    const Index terms = structure_.batch * (shared ? structure_.nodes : 1);
+    use_totals_ = gradient && (shared || (per_edge && !call.plan.cuts)) &&
+                  (jobs_ > 1 || terms >= 4 * structure_.label_count);
+    // Clearing a table just before its visit saves a pass over memory.
+    const bool clear_each =
+        per_edge && !use_totals_ && !structure_.own_trees && call.plan.block_count == 1;
+    if (gradient && (shared || per_edge) && !use_totals_ && !clear_each) clear(gradient, size_);
     for (Index job = 0; job < jobs_; ++job) {
       double* totals = use_totals_ ? allocate_zeros<double>(call.workspace, size_) : nullptr;
       by_job_[job] = {totals, gradient, clear_each};
     }
-    jobs_by_sample_ = gradient && per_edge && !use_totals_ ? 1 : jobs_;
   }
 
-  const TableGradient<T>* by_job() const { return by_job_; }
+  const TableGradient<T>& of_job(Index job) const { return by_job_[job]; }
 
-  // How many jobs may add to the gradient at once if each takes its own samples.
-  Index jobs_by_sample() const { return jobs_by_sample_; }
-
-  void stop_clearing() {
-    for (Index job = 0; job < jobs_; ++job) by_job_[job].clear_each = false;
+  void begin_block(const Block& block) const {
+    if (!gradient_ || structure_.tables != Tables::kPerSample) return;
+    const Index size = table_offset(structure_, 1, 0);
+    clear(gradient_ + block.samples.begin * size, block.samples.size() * size);
   }
 
   void finish() const {
@@ -111,11 +134,11 @@ class TableGradients {
   }
 
  private:
+  const Structure& structure_;
   T* const gradient_;
   const Index size_, jobs_;
   TableGradient<T>* const by_job_;
   bool use_totals_;
-  Index jobs_by_sample_;
 };
 
 // A start score counts like an emission of its root.

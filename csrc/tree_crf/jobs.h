@@ -4,10 +4,8 @@
 #include <new>
 
 #include "common/parallel.h"
-#include "tree_crf/backtrack.h"
-#include "tree_crf/downward.h"
-#include "tree_crf/rewards.h"
-#include "tree_crf/upward.h"
+#include "tree_crf/order.h"
+#include "tree_crf/pass.h"
 
 namespace fcl::FCL_TARGET::crf {
 
@@ -28,47 +26,66 @@ template <class Body>
 void for_each_by_job(Index items, Index jobs, const Body& body) {
   parallel_for(jobs, jobs, [&](Index job, Index) {
     [[maybe_unused]] const FlushDenormals flush;
-    for (Index item = items * job / jobs; item < items * (job + 1) / jobs; ++item) body(item, job);
+    const Range run = nth_part({0, items}, job, jobs);
+    for (Index item = run.begin; item < run.end; ++item) body(item, job);
   });
 }
 
-// Calls body(block, job) on every block, in an order that suits a pass in the given direction.
-template <class Body>
-void for_each_block(const Plan& plan, bool upward, const Body& body) {
-  const auto run = [&](const Block* blocks, Index count, Index jobs) {
-    for_each_by_job(count, jobs, [&](Index block, Index job) { body(blocks[block], job); });
-  };
-  if (plan.by_subtree && !upward) run(&plan.trunk, 1, 1);
-  run(plan.blocks, plan.block_count, plan.jobs);
-  if (plan.by_subtree && upward) run(&plan.trunk, 1, 1);
-}
-
-// Makes a pass for each job, here where allocation may throw, and then runs them.
-template <class T, class Job, class Make>
-void run_jobs(const Call<T>& call, bool upward, void (Job::*run)(const Block&), const Make& make) {
+// An object for each job, made here where allocation may throw. Nothing destroys them.
+template <class Job, class T, class Make>
+Job* make_jobs(const Call<T>& call, const Make& make) {
   Job* jobs = allocate<Job>(call.workspace, call.plan.jobs);
   for (Index job = 0; job < call.plan.jobs; ++job) new (jobs + job) Job(make(job));
-  for_each_block(call.plan, upward,
-                 [&](const Block& block, Index job) { (jobs[job].*run)(block); });
+  return jobs;
 }
 
-template <class Type>
-struct Tag {
-  using type = Type;
-};
-
+// Calls body(block, job) on every block. Returns false if a sample's own tree is not valid.
 template <class T, class Body>
-void with_layout(const Call<T>& call, const Body& body) {
-  if constexpr (std::is_same_v<T, float>) {
-    if (call.plan.samples_in_lanes) return body(Tag<SamplesInLanes<T>>{});
+bool for_each_block(const Call<T>& call, const Body& body) {
+  const Structure& structure = call.structure;
+  const Plan& plan = call.plan;
+  const auto block_at = [&](Index index) {
+    const Range rows{index * plan.block_rows, min((index + 1) * plan.block_rows, plan.rows)};
+    const Index lanes = plan.samples_in_lanes ? kLanesOf<T> : 1;
+    const Range samples{rows.begin * lanes, min(rows.end * lanes, structure.batch)};
+    return Block{rows, samples, rows.size(), plan.steps, {0, structure.nodes}};
+  };
+  if (plan.cuts) {  // Each pass then starts the jobs.
+    body(block_at(0), 0);
+    return true;
   }
-  body(Tag<LabelsInLanes<T>>{});
+  const auto make_order = [&](Index) { return Order(structure, plan.block_rows, call.workspace); };
+  Order* orders = structure.own_trees ? make_jobs<Order>(call, make_order) : nullptr;
+  bool valid = true;
+  for_each_by_job(plan.block_count, plan.jobs, [&](Index index, Index job) {
+    Block block = block_at(index);
+    if (orders) {
+      block.step_rows = 1;
+      block.steps = orders[job].steps;
+      block.positions.end = orders[job].find(block.rows.begin, block.rows.size());
+      if (block.positions.end < 0) return __atomic_store_n(&valid, false, __ATOMIC_RELAXED);
+    }
+    body(block, job);
+  });
+  return valid;
 }
 
-// The batch, with the spare lanes of its last rows.
-template <class T>
-Index padded_batch(const Call<T>& call) {
-  return round_up(call.structure.batch, 32);
+// Runs a pass over a block: on its job, or by subtree on them all.
+template <class Job, class... Arguments>
+void run_pass(const Plan& plan, const Block& block, Job* jobs, Index job,
+              const Arguments&... arguments) {
+  if (!plan.cuts) return jobs[job].run(block, arguments...);
+  const auto run_parts = [&](Index first, Index count) {
+    for_each_by_job(count, count, [&](Index index, Index worker) {
+      Block part = block;
+      const Index cut = first + index;
+      part.positions = {plan.cuts[cut], cut < plan.jobs ? plan.cuts[cut + 1] : block.positions.end};
+      jobs[worker].run(part, arguments...);
+    });
+  };
+  if (Job::kDirection == Direction::kDown) run_parts(plan.jobs, 1);
+  run_parts(0, plan.jobs);
+  if (Job::kDirection == Direction::kUp) run_parts(plan.jobs, 1);
 }
 
 template <class T>
@@ -76,67 +93,36 @@ Index plane_size(const Call<T>& call) {
   return call.structure.nodes * call.plan.rows * call.plan.row_size;
 }
 
-// Returns each sample's total: for sums its log-partition, and NaN if a score is NaN or +inf.
-template <class Semiring, class T>
-double* run_upward(const Call<T>& call, bool clamp, Messages<T> messages) {
-  const Plan& plan = call.plan;
-  const Index stride = plan.by_subtree ? padded_batch(call) + 8 : 0;  // A cache line apart.
-  double* totals = allocate_zeros<double>(call.workspace, padded_batch(call) + plan.jobs * stride);
-  with_layout(call, [&](auto layout) {
-    using Job = Upward<typename decltype(layout)::type, Semiring>;
-    run_jobs(call, true, &Job::run,
-             [&](Index job) { return Job(call, clamp, messages, totals + job * stride); });
-  });
-  for (Index sample = 0; sample < call.structure.batch; ++sample) {
-    for (Index job = 1; stride && job < plan.jobs; ++job) {
-      totals[sample] += totals[job * stride + sample];
-    }
-    if (totals[sample] == kInfinity<double>) totals[sample] = kNaN<double>;
+// Finds a block's plane: a part of one that is saved, or else scratch that stays in its job's
+// cache.
+template <class T>
+class Plane {
+ public:
+  using Value = std::remove_const_t<T>;
+
+  Plane() = default;  // Is null for every block.
+
+  explicit Plane(const Call<Value>& call, T* saved = nullptr, Index index = 0)
+      : is_saved_(saved),
+        stride_(call.structure.nodes * call.plan.row_size * (saved ? 1 : call.plan.block_rows)),
+        data_(saved ? saved + index * plane_size(call)
+                    : allocate<Value>(call.workspace,
+                                      (call.plan.cuts ? 1 : call.plan.jobs) * stride_)) {}
+
+  T* of(const Block& block, Index job) const {
+    return data_ + (is_saved_ ? block.rows.begin : job) * stride_;
   }
-  return totals;
-}
 
-// No step visits the absent nodes of trees that samples have to themselves.
-template <class T>
-void clear_unvisited(const Structure& structure, T* by_label) {
-  if (structure.own_trees && structure.mask) {
-    clear(by_label, structure.batch * structure.nodes * structure.label_count);
-  }
-}
+ private:
+  const bool is_saved_ = false;
+  const Index stride_ = 0;
+  T* const data_ = nullptr;
+};
 
-// `gradients` has an entry per job, or is null.
+// The batch, with the spare lanes of its last rows.
 template <class T>
-void run_downward(const Call<T>& call, bool clamp, Messages<const T> messages, const T* scales,
-                  T* marginals, const TableGradient<T>* gradients) {
-  clear_unvisited(call.structure, marginals);
-  with_layout(call, [&](auto layout) {
-    using Job = Downward<typename decltype(layout)::type>;
-    run_jobs(call, false, &Job::run, [&](Index job) {
-      return Job(call, clamp, messages, scales, marginals,
-                 gradients ? gradients[job] : TableGradient<T>{});
-    });
-  });
-}
-
-template <class T>
-void run_rewards(const Call<T>& call, RewardInputs<T> inputs, T* result,
-                 const TableGradient<T>* gradients) {
-  clear_unvisited(call.structure, result);
-  with_layout(call, [&](auto layout) {
-    using Job = Rewards<typename decltype(layout)::type>;
-    run_jobs(call, true, &Job::go_up, [&](Index) { return Job(call, inputs, nullptr, {}); });
-    run_jobs(call, false, &Job::go_down,
-             [&](Index job) { return Job(call, inputs, result, gradients[job]); });
-  });
-}
-
-template <class T>
-void run_backtrack(const Call<T>& call, T* beliefs, Index* labels) {
-  with_layout(call, [&](auto layout) {
-    for_each_block(call.plan, false, [&](const Block& block, Index) {
-      backtrack<typename decltype(layout)::type>(call, block, beliefs, labels);
-    });
-  });
+Index padded_batch(const Call<T>& call) {
+  return round_up(call.structure.batch, 32);
 }
 
 }  // namespace fcl::FCL_TARGET::crf

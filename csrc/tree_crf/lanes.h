@@ -1,12 +1,16 @@
 // Vector arithmetic for the tree CRF. Include it only from kernels.cpp, like the headers on top.
 #pragma once
 
+#include "common/prefetch.h"
+#include "common/range.h"
 #include "common/simd.h"
 #include "tree_crf/problem.h"
 
 namespace fcl::FCL_TARGET::crf {
 
 using namespace fcl::tree_crf;
+
+#define FCL_OUTLINE __attribute__((noinline))
 
 template <class T>
 constexpr T kInfinity = T(__builtin_inf());
@@ -100,25 +104,52 @@ FCL_INLINE void store_first(T* destination, Vector<T> values, Index count) {
   });
 }
 
-// Transposes a vector's count of vectors, which `source(i)` and `destination(i)` locate.
-template <class T, class Source, class Destination>
-FCL_INLINE void transpose_square(const Source& source, const Destination& destination) {
-  constexpr int lanes = kLanesOf<T>;
-  if constexpr (std::is_same_v<T, float>) {
-    Floats rows[lanes];
-    unroll<lanes>([&](auto row) FCL_LAMBDA { rows[row] = load(source(row)); });
-    transpose(rows);
-    unroll<lanes>([&](auto row) FCL_LAMBDA { store(destination(row), rows[row]); });
-  } else {
-    for (int row = 0; row < lanes; ++row) {
-      for (int lane = 0; lane < lanes; ++lane) destination(row)[lane] = source(lane)[row];
+using FCL_TARGET::transpose;
+FCL_INLINE void transpose(Vector<double> (&rows)[kLanesOf<double>]) {
+  for (int row = 0; row < kLanesOf<double>; ++row) {
+    for (int lane = 0; lane < row; ++lane) {
+      const double value = rows[row][lane];
+      rows[row][lane] = rows[lane][row];
+      rows[lane][row] = value;
     }
   }
 }
 
+// Transposes a vector's count of vectors, which `source(i)` and `destination(i)` locate.
+template <class Source, class Destination>
+FCL_INLINE void transpose_square(const Source& source, const Destination& destination) {
+  Floats rows[kLanes];
+  unroll<kLanes>([&](auto row) FCL_LAMBDA { rows[row] = load(source(row)); });
+  transpose(rows);
+  unroll<kLanes>([&](auto row) FCL_LAMBDA { store(destination(row), rows[row]); });
+}
+
+template <class T, class Size>
+FCL_INLINE void copy_row(T* destination, const T* source, Size size) {
+  for (Index at = 0; at < size; at += kLanesOf<T>) store(destination + at, load(source + at));
+}
+
+// Calls body(size) with a constant for short rows of floats, whose loops would otherwise cost more
+// than what is in them.
+template <class T, class Body>
+FCL_INLINE void with_row_size(Index size, const Body& body) {
+  if constexpr (std::is_same_v<T, float>) {
+    if (size == kLanes) return body(Constant<kLanes>{});
+    if (size == 2 * kLanes) return body(Constant<2 * kLanes>{});
+    if (size == 3 * kLanes) return body(Constant<3 * kLanes>{});
+    if (size == 4 * kLanes) return body(Constant<4 * kLanes>{});
+  }
+  body(size);
+}
+
+// A row that is +inf for `size` labels and -inf in the padding. The minimum with it pads a row that
+// has run on into the next, and turns NaN into +inf.
 template <class T>
-FCL_INLINE void prefetch(const T* values, Index count) {
-  for (Index at = 0; at < count; at += 64 / sizeof(T)) __builtin_prefetch(values + at);
+const T* allocate_caps(Workspace& workspace, Index size) {
+  const Index padded = round_up(size, kLanesOf<T>);
+  T* caps = allocate<T>(workspace, padded);
+  for (Index at = 0; at < padded; ++at) caps[at] = at < size ? kInfinity<T> : -kInfinity<T>;
+  return caps;
 }
 
 }  // namespace fcl::FCL_TARGET::crf

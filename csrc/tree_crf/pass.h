@@ -1,4 +1,4 @@
-// What the upward and the downward pass have in common.
+// What the passes have in common: a walk over a block that hands them its edges in batches.
 //
 // A node's belief in a label is its emission plus `incoming`, the sum of its children's messages
 // in log space. Its weights are exp(belief - top), and the table's weights turn these into `sums`,
@@ -6,60 +6,97 @@
 // logarithm per label. Each `top` goes to the sample's total, which is kept in double precision.
 #pragma once
 
-#include "tree_crf/layouts.h"
+#include "tree_crf/exact.h"
 
 namespace fcl::FCL_TARGET::crf {
 
-// Underflow takes less than the smallest normal number from each term, which a sum above this
-// cannot notice. A smaller one is redone in log space.
-template <class T>
-constexpr T kLeastSum = T(sizeof(T) == 4 ? 1e-25 : 1e-280);
-
-// What the upward pass leaves for the downward one, each [node][row]. After maxima, `incoming`
-// holds the beliefs, and -inf for absent nodes.
+// The planes that the upward pass leaves for the others, and how it made them.
+//
+// A node's row of `weights` first collects `incoming`. It keeps that if any of the node's sums is
+// below `least`, for log space to start from. After maxima, it holds the beliefs, or -inf for an
+// absent node.
 template <class T>
 struct Messages {
-  T* incoming;
-  T* sums;
+  T* weights;
+  T* sums;  // Null if no other pass needs them.
+  std::remove_const_t<T> least = kLeastSum<std::remove_const_t<T>>;
+  bool clamp = false;  // Do nodes take only their given labels?
 };
 
-template <class Layout>
+template <class Layout, Direction Way>
 class alignas(64) Pass {  // Jobs lie side by side, and must not share a cache line.
+ public:
+  static constexpr Direction kDirection = Way;
+
  protected:
   using T = typename Layout::Scalar;
   using V = Vector<T>;
-  static constexpr int kLanes = Layout::kLanes, kSamples = Layout::kSamples;
+  static constexpr int kLanes = kLanesOf<T>, kSamples = Layout::kSamples;
 
-  // A row whose node waits for the next product.
-  struct Edge {
-    Index row;
-    const Step* step;
-    Samples present, linked;  // Linked samples have the parent too. The others are roots.
-  };
-
-  Pass(const Call<T>& call, bool clamp, T* output, bool upward)
+  explicit Pass(const Call<T>& call)
       : structure(call.structure),
         scores(call.scores),
-        layout(call, clamp, output),
-        table(call, upward && kSamples == 1),
-        rows(call.plan.rows),
-        stride(spaced<T>(call.plan.row_size)),
-        // Products are at their best by 64 rows. Rows of many samples are long, and need fewer.
-        capacity(min<Index>(kSamples == 1 ? 64 : 24, 2 * rows * structure.nodes)),
-        // Far enough for a load from memory to arrive, if the steps jump around in it.
-        lookahead(structure.own_trees ? 8 : ceil_div(16, call.plan.block_rows)),
+        layout(call, Way == Direction::kUp),
+        table(call, Way == Direction::kUp && kSamples == 1),
+        row_size(call.plan.row_size),
+        stride(spaced<T>(row_size)),
+        capacity(batch_capacity(call)),
         edges(allocate<Edge>(call.workspace, capacity)),
-        weights(allocate<T>(call.workspace, (capacity + 1) * stride)),
-        products(allocate<T>(call.workspace, capacity * stride)),
-        zeros(allocate_zeros<T>(call.workspace, call.plan.row_size)) {}
+        products(allocate_rows(call, 2 * capacity)),
+        spare(allocate_rows(call, 1)),
+        zeros(allocate_zeros<T>(call.workspace, row_size)),
+        exact_emissions_(allocate_rows(call, 1)) {}
 
-  FCL_INLINE Index row_size() const { return layout.width() * kLanes; }
-  FCL_INLINE Index place(Index row, Index node) const { return (node * rows + row) * row_size(); }
+  T* allocate_rows(const Call<T>& call, Index count) const {
+    return allocate<T>(call.workspace, count * stride);
+  }
 
-  FCL_INLINE Edge edge_of(const Step* step, Index row) const {
-    const Samples present = layout.present(row, step->node);
-    const Samples linked = step->parent < 0 ? 0 : present & layout.present(row, step->parent);
-    return {row, step, present, linked};
+  // Calls pass.send(count, row size) whenever `edges` holds a batch, all of one wave. A row with
+  // roots, or without an edge, first goes to pass.visit_unlinked.
+  template <class Self>
+  FCL_INLINE void walk(const Block& block, Self& pass) {
+    const auto send = [&](Index count) FCL_LAMBDA {
+      with_row_size<T>(row_size, [&](auto size) FCL_LAMBDA { pass.send(count, size); });
+    };
+    Cursor<Way> cursor(block, row_size);
+    Index count = 0, wave = 0;
+    for (; !cursor.is_done(); cursor.advance()) {
+      if (count == capacity || (cursor.step().wave != wave && count)) send(std::exchange(count, 0));
+      wave = cursor.step().wave;
+      if (cursor.starts_step()) pass.begin_step(cursor.step());
+      Edge& edge = edges[count] = cursor.edge();
+      prefetch_edge(edge, cursor.starts_step());
+      edge.present = layout.present(edge.row, edge.step->node);
+      if (edge.step->parent >= 0)
+        edge.linked = edge.present & layout.present(edge.row, edge.step->parent);
+      if (__builtin_expect(edge.linked != edge.present || !edge.linked, false)) {
+        pass.visit_unlinked(edge);
+      }
+      count += edge.linked != 0;
+    }
+    if (count) send(count);
+  }
+
+  void begin_step(const Step&) const {}
+
+  FCL_INLINE Index table_of(const Edge& edge) const {
+    return table_offset(structure, edge.row, edge.step->node);
+  }
+
+  // Calls body(range) on each run of a batch's edges that share a table, once `table` is theirs.
+  // Calls leave() before `table` changes.
+  template <class Semiring, class Leave, class Body>
+  FCL_INLINE void for_each_table(Index count, const Leave& leave, const Body& body) {
+    for (Index first = 0, end; first < count; first = end) {
+      const Index offset = table_of(edges[first]);
+      end = structure.tables == Tables::kShared ? count : first + 1;
+      while (end < count && table_of(edges[end]) == offset) ++end;
+      if (offset != table.offset) {
+        leave();
+        table.template prepare<Semiring>(offset);
+      }
+      body(Range{first, end});
+    }
   }
 
   // Without a branch, which the shape of a tree would keep from being predicted.
@@ -70,104 +107,110 @@ class alignas(64) Pass {  // Jobs lie side by side, and must not share a cache l
 
   // A leaf has no messages to keep, unless it is a root and so has the start scores.
   FCL_INLINE const T* incoming_of(const Edge& edge, const T* plane) const {
-    const bool empty = edge.step->leaf & (edge.linked == edge.present);
-    return unless_empty(empty, plane + place(edge.row, edge.step->node));
+    return edge.step->wave == 0 && edge.linked == edge.present ? zeros : plane + edge.place;
   }
 
-  FCL_INLINE const T* table_of(const Edge& edge) const {
-    return scores.transitions + table_offset(structure, edge.row, edge.step->node);
-  }
-
-  // Returns whether the table has changed. No edge may be waiting for the old one.
-  template <class Semiring>
-  FCL_INLINE bool use_table(const Edge& edge) {
-    if (table_of(edge) == table.scores) return false;
-    table.template prepare<Semiring>(table_of(edge));
-    return true;
-  }
-
-  // Stores the beliefs, for sums less their top. That is +inf if any is NaN, and -inf if every
+  // Stores the beliefs less their top. That is +inf if any is NaN, and -inf if every
   // label is forbidden. The exponentials come later, when many rows can overlap their latency.
-  template <class Semiring>
-  FCL_INLINE V find_beliefs(const Edge& edge, const T* plane, T* result) const {
-    const T* emissions = layout.unpadded_emissions(edge.row, edge.step->node);
-    const T* incoming = incoming_of(edge, plane);
+  template <class Size>
+  FCL_INLINE V find_beliefs(const T* emissions, const T* incoming, T* result, Size size) const {
     V top = broadcast(-kInfinity<T>);
-    for (Index at = 0; at < row_size(); at += kLanes) {
+    for (Index at = 0; at < size; at += kLanes) {
       const V belief = layout.pad(load(emissions + at), at) + load(incoming + at);
       top = max(top, nan_to_infinity(belief));
-      if constexpr (!Semiring::kSums) store(result + at, belief);
     }
     top = Layout::across_labels(top, kLargest);
-    for (Index at = 0; Semiring::kSums && at < row_size(); at += kLanes) {
+    for (Index at = 0; at < size; at += kLanes) {
       // In this order, a huge emission does not swallow the messages.
       store(result + at, layout.pad(load(emissions + at), at) - finite(top) + load(incoming + at));
     }
     return top;
   }
 
-  FCL_INLINE V sum_of(const T* row) const {
+  template <class Size>
+  static FCL_INLINE bool is_lost(const T* sums, T least, Size size) {
+    V lowest = load(sums);
+    for (Index at = kLanes; at < size; at += kLanes) lowest = min(lowest, load(sums + at));
+    return __builtin_expect(any(lowest < least), false);
+  }
+
+  // The weights that the upward pass found for a linked edge. They may be in `spare`.
+  template <class Size>
+  FCL_INLINE const T* weights_of(const Edge& edge, const Messages<const T>& messages, Size size) {
+    const bool lost = is_lost(messages.sums + edge.place, messages.least, size);
+    return lost ? find_weights_again(edge, messages) : messages.weights + edge.place;
+  }
+
+  // Valid until the next call, and only where the plane still holds `incoming`.
+  ExactEdge<Layout> exact(const Edge& edge, const T* plane, bool clamp) const {
+    return {scores.transitions + table_of(edge),
+            layout.copy(scores.emissions, clamp, edge, exact_emissions_), incoming_of(edge, plane),
+            structure.label_count, edge.linked};
+  }
+
+  template <class Size>
+  static FCL_INLINE V sum_of(const T* row, Size size) {
     V sum = load(row);
-    for (Index at = kLanes; at < row_size(); at += kLanes) sum += load(row + at);
+    for (Index at = kLanes; at < size; at += kLanes) sum += load(row + at);
     return Layout::across_labels(sum, kSum);
   }
 
   static FCL_INLINE V finite(V top) { return max(top, broadcast(-kLargestFinite<T>)); }
 
-  // The terms of one sample's message to one label of the parent, in log space.
-  struct ExactSum {
-    const T *transitions, *emissions, *incoming;
-    int lane;
-
-    double term(Index label) const {
-      const Index at = Layout::offset(label, lane);
-      return double(transitions[label]) + emissions[at] + incoming[at];
-    }
-
-    double log_sum(Index size) const {
-      double top = -kInfinity<double>, sum = 0;
-      for (Index label = 0; label < size; ++label) top = max(top, term(label));
-      if (top == -kInfinity<double>) return top;
-      for (Index label = 0; label < size; ++label) {
-        const double gap = term(label) - top;
-        if (gap > -40) sum += gap < 0 ? __builtin_exp(gap) : 1;  // The rest are below rounding.
-      }
-      return sum > 1 ? top + __builtin_log(sum) : top;
-    }
-  };
-
-  // For the parent's labels that `is_lost` picks by their offset in a row, calls
-  // body(that offset, the child label's, the entry in the table, P(child's label | parent's)).
-  template <class IsLost, class Body>
-  void for_each_exact_pair(const Edge& edge, const T* plane, const IsLost& is_lost,
-                           const Body& body) const {
-    const Index size = structure.label_count;
-    const T* emissions = layout.emissions(edge.row, edge.step->node);
-    for (int lane = 0; lane < kSamples; ++lane) {
-      for (Index parent = 0; parent < size && edge.linked >> lane & 1; ++parent) {
-        const Index parent_at = Layout::offset(parent, lane);
-        if (!is_lost(parent_at)) continue;
-        const ExactSum sum{table.scores + parent * size, emissions, incoming_of(edge, plane), lane};
-        const double log_sum = sum.log_sum(size);
-        for (Index label = 0; label < size; ++label) {
-          const double gap = sum.term(label) - log_sum;
-          if (!(gap > kLeastExponent<T>)) continue;
-          body(parent_at, Layout::offset(label, lane), parent * size + label, __builtin_exp(gap));
-        }
-      }
-    }
-  }
-
   const Structure structure;
   const Scores<const T> scores;
   Layout layout;
   Table<T> table;
-  const Index rows, stride, capacity, lookahead;
+  const Index row_size, stride, capacity;
   Edge* const edges;
-  T* const weights;  // A row per edge, and a spare.
-  T* const products;
+  T* const products;     // Up to two rows per edge.
+  T* const spare;        // A row.
   const T* const zeros;  // A row.
-  Index count = 0;
+
+ private:
+  // Enough edges to hide latencies and fill the products' tiles, and few enough that their rows,
+  // and their tables if they have several, stay in the first cache.
+  static Index batch_capacity(const Call<T>& call) {
+    const Structure& structure = call.structure;
+    const Plan& plan = call.plan;
+    Index edges = min<Index>(kSamples == 1 ? 32 : 16, plan.block_rows * structure.nodes);
+    if (structure.tables != Tables::kShared) {
+      const bool by_step = structure.tables == Tables::kPerEdge && !structure.own_trees;
+      const Index tables = 1 + 1024 / (structure.label_count * structure.label_count);
+      edges = min(edges, tables * (by_step ? plan.block_rows : 1));
+    }
+    return edges;
+  }
+
+  // The hardware follows the planes, but not the jumps in the caller's arrays.
+  FCL_INLINE void prefetch_edge(const Edge& edge, bool starts_step) const {
+    constexpr Index kRestOfLine = 64 / sizeof(T) - 1, kMost = 1024 / sizeof(T);
+    if constexpr (kSamples == 1) prefetch(layout.locate(edge), table.size + kRestOfLine);
+    if (structure.tables == Tables::kShared) return;
+    if (starts_step || structure.tables == Tables::kPerSample) {
+      prefetch(scores.transitions + table_of(edge),
+               min(table.size * table.size + kRestOfLine, kMost));
+    }
+  }
+
+  FCL_OUTLINE const T* find_weights_again(const Edge& edge, const Messages<const T>& messages) {
+    const ExactEdge<Layout> rows = exact(edge, messages.weights, messages.clamp);
+    find_beliefs(rows.emissions, rows.incoming, spare, row_size);
+    exponentiate(spare, 1, row_size, stride);
+    return spare;
+  }
+
+  T* const exact_emissions_;  // A row.
 };
+
+// The members of a dependent base have to be named to be found.
+#define FCL_USING_PASS(...)                                                                      \
+  using Base = __VA_ARGS__;                                                                      \
+  friend Base;                                                                                   \
+  using T = typename Layout::Scalar;                                                             \
+  using V = Vector<T>;                                                                           \
+  using Base::capacity, Base::edges, Base::kLanes, Base::kSamples, Base::layout, Base::products, \
+      Base::row_size, Base::scores, Base::spare, Base::stride, Base::structure, Base::table,     \
+      Base::zeros
 
 }  // namespace fcl::FCL_TARGET::crf

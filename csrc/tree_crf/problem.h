@@ -29,32 +29,28 @@ struct Scores {
   T* start;        // ([nodes,] labels)
 };
 
+constexpr int kTurns = 8;
+
 // A row holds one node's scores in whole vectors: for one sample with the labels in the lanes, or
-// for a vector's worth of samples with a vector per label. A step visits a node in some rows.
+// for a vector's worth of samples with a vector per label. A step visits a node in all the rows of
+// a block, or where samples have their own trees, in one. Children come before their parents.
 struct Step {
-  Index sample;  // The one row to visit, where samples have their own trees.
   Index node, parent;
-  bool leaf;
-  bool first_child;  // Is it the first that the upward pass sends to its parent?
-  bool starts_wave;  // No step of a wave is the parent of another, so they can share a product.
+  Index above;       // The position of the parent's step. Like `parent`, it is -1 for a root.
+  Index wave;        // 0 for leaves. No step of a wave waits for another, so they can go together.
+  std::int32_t row;  // The first that it visits, counted within the block.
+  std::uint8_t
+      turn;  // 0 if it is the first to send to its parent, and then 1 to kTurns, in a cycle.
 };
 
-// Steps with children before parents, and the rows that they apply to.
-struct Block {
-  Index first_row, end_row;
-  const Step* begin;
-  const Step* end;
-};
-
-// Each job takes an equal run of the blocks. Blocks either have their own rows, or (`by_subtree`)
-// their own subtrees, and then the trunk joins these.
+// Each job takes an equal run of blocks of rows. If there are `cuts`, all rows form one block, and
+// job j takes the subtrees at positions cuts[j] to cuts[j + 1]. The trunk comes after the last.
 struct Plan {
   bool samples_in_lanes;
-  bool by_subtree;
-  Index rows, row_size, block_rows;
-  Index jobs, block_count;
-  const Block* blocks;
-  Block trunk;
+  Index rows, row_size, block_rows, block_count, jobs;
+  const Step* steps;       // Null if samples have their own trees, which the jobs put in order.
+  const Index* positions;  // Of each node's step.
+  const Index* cuts;
 };
 
 template <class T>
@@ -65,16 +61,25 @@ struct Call {
   Workspace& workspace;
 };
 
-// `saved` holds two planes of nodes x rows x row_size, a value per sample and a flag. `forward` and
-// `backward` return false if a label is out of range.
+// What a call leaves for its backward pass. A plane has nodes x rows x row_size values.
+template <class T>
+struct Saved {
+  T* planes;     // Null if nothing is kept.
+  T* values;     // One per sample.
+  T* is_binary;  // Did the shortcut for two labels fill the planes?
+};
+constexpr Index kValuePlanes = 2, kMarginalPlanes = 3;
+
+// Each returns false if a tree or a label is not valid.
 template <class T>
 struct Kernels {
   Index lanes;
-  bool (*forward)(const Call<T>&, T* values, T* saved_or_null);
-  bool (*backward)(const Call<T>&, const T* saved, const T* grad_values, Scores<T> gradients);
-  void (*marginals)(const Call<T>&, T* marginals);
-  void (*marginals_backward)(const Call<T>&, const T* grad_marginals, Scores<T> gradients);
-  void (*decode)(const Call<T>&, Index* labels);
+  bool (*forward)(const Call<T>&, T* values, Saved<T>);
+  bool (*backward)(const Call<T>&, Saved<const T>, const T* grad_values, Scores<T> gradients);
+  bool (*marginals)(const Call<T>&, T* marginals, Saved<T>);
+  bool (*marginals_backward)(const Call<T>&, Saved<const T>, const T* grad_marginals,
+                             Scores<T> gradients);
+  bool (*decode)(const Call<T>&, Index* labels);
 };
 
 }  // namespace fcl::tree_crf

@@ -86,7 +86,8 @@ FCL_INLINE void multiply_columns(const Product<T>& product, Index first_row, Ind
     multiply_tiles<Semiring, Height, Width>(product, first_row, end_row, column);
   }
   if constexpr (Width > 1) {
-    multiply_columns<Semiring, Height, (Width + 1) / 2>(product, first_row, end_row, column);
+    multiply_columns<Semiring, Height, (Width > 4 ? Width / 2 : Width - 1)>(product, first_row,
+                                                                            end_row, column);
   }
 }
 

@@ -5,231 +5,201 @@
 // down, a pair (p, k) gets P(k | p) * (gradient[p] + marginal[p] * (reward[k] - expected[p])).
 #pragma once
 
-#include "tree_crf/gradients.h"
-#include "tree_crf/pass.h"
+#include "tree_crf/downward.h"
 
 namespace fcl::FCL_TARGET::crf {
 
+// Far above kLeastSum, because the gradient of a marginal's logarithm can itself be huge.
 template <class T>
-struct RewardInputs {
+constexpr T kLeastSumForRewards = T(sizeof(T) == 4 ? 1e-8 : 1e-100);
+
+template <class T>
+struct RewardPlanes {
   Messages<const T> messages;
-  const T *marginals, *grad_marginals;  // Like the emissions.
-  T *rewards, *expected;                // Planes like the messages'. The first starts at zero.
+  const T* marginals;
+  T* rewards;  // On the way down, each node's gradient takes the place of its rewards.
+  T* expected;
+
+  // Picks the labels of an edge's parent that are possible, but have to be done in log space.
+  auto lost_in(const Edge& edge) const {
+    return [sums = messages.sums + edge.place, above = marginals + edge.above](Index at) {
+      return sums[at] < kLeastSumForRewards<T> && above[at] > 0;
+    };
+  }
 };
 
 template <class Layout>
-class Rewards : Pass<Layout> {
-  using Base = Pass<Layout>;
-  using Base::capacity, Base::count, Base::edges, Base::kLanes, Base::kSamples, Base::layout,
-      Base::place, Base::products, Base::row_size, Base::scores, Base::stride, Base::structure,
-      Base::table, Base::weights;
-  using typename Base::Edge;
-  using T = typename Layout::Scalar;
-  using V = Vector<T>;
-
-  // Far above kLeastSum, because the gradient of a marginal's logarithm can itself be huge.
-  static constexpr T kLeast = T(sizeof(T) == 4 ? 1e-8 : 1e-100);
+class RewardsUpward : public Pass<Layout, Direction::kUp> {
+  FCL_USING_PASS(Pass<Layout, Direction::kUp>);
 
  public:
-  // With `result`, it goes down.
-  Rewards(const Call<T>& call, RewardInputs<T> inputs, T* result, TableGradient<T> gradient)
-      : Base(call, false, result, !result),
-        inputs_(inputs),
-        marginals_(reading(call, inputs.marginals), false, nullptr),
-        incoming_(reading(call, inputs.grad_marginals), false, nullptr),
-        pairs_(call, table, gradient),
-        ratios_(allocate<T>(call.workspace, capacity * stride)),
-        lost_(allocate<bool>(call.workspace, capacity)) {}
+  RewardsUpward(const Call<T>& call, const T* grad_marginals)
+      : Base(call),
+        grad_marginals_(grad_marginals),
+        weighted_(this->allocate_rows(call, capacity)) {}
 
-  void go_up(const Block& block) {
+  FCL_OUTLINE void run(const Block& block, const RewardPlanes<T>& planes) {
+    planes_ = planes;
     layout.begin_block(block);
-    marginals_.begin_block(block);
-    incoming_.begin_block(block);
-    for (const Step* step = block.begin; step != block.end; ++step) {
-      if (step->starts_wave) flush_up();
-      const auto [first, end] = rows_of(structure, block, *step);
-      for (Index row = first; row < end; ++row) visit_up(this->edge_of(step, row));
-    }
-    flush_up();
-  }
-
-  void go_down(const Block& block) {
-    layout.begin_block(block);
-    marginals_.begin_block(block);
-    for (const Step* step = block.end; step != block.begin;) {
-      pairs_.begin_step(*--step);
-      const auto [first, end] = rows_of(structure, block, *step);
-      for (Index row = first; row < end; ++row) visit_down(this->edge_of(step, row));
-      if (step->starts_wave) flush_down();
-    }
-    add_pairs();
-    layout.end_block(block);
+    layout.read_from(block, grad_marginals_, false);
+    this->walk(block, *this);
   }
 
  private:
-  static Call<T> reading(Call<T> call, const T* array) {
-    call.scores.emissions = array;
-    return call;
-  }
-
-  // The layouts pad with -inf.
-  static FCL_INLINE V probability(const T* marginals) {
-    return load(marginals) < 0 ? V{} : load(marginals);
-  }
-
-  FCL_INLINE T* rewards_of(const Edge& edge) const {
-    return inputs_.rewards + place(edge.row, edge.step->node);
-  }
-
-  FCL_INLINE void scale_by_rewards(const Edge& edge, T* row) const {
-    const T* rewards = rewards_of(edge);
-    for (Index at = 0; at < row_size(); at += kLanes) {
-      store(row + at, load(row + at) * load(rewards + at));
+  FCL_OUTLINE void visit_unlinked(const Edge& edge) const {
+    if (edge.linked) return;
+    if (edge.step->parent >= 0 && edge.step->turn == 0) {
+      copy_row(planes_.rewards + edge.above, zeros, row_size);
     }
+    if (edge.present) find_rewards(edge, row_size);
   }
 
-  void visit_up(const Edge& edge) {
-    if (!edge.present) return;
-    // Only differences of rewards matter, and centring them keeps those precise.
-    const T* marginals = marginals_.emissions(edge.row, edge.step->node);
-    const T* own = incoming_.emissions(edge.row, edge.step->node);
-    T* rewards = rewards_of(edge);
+  // Only differences of rewards matter, and centring them keeps those precise.
+  template <class Size>
+  FCL_INLINE const T* find_rewards(const Edge& edge, Size size) const {
+    T* rewards = planes_.rewards + edge.place;
+    const T *own = layout.read(edge, spare), *received = edge.step->wave == 0 ? zeros : rewards;
     V mean{};
-    for (Index at = 0; at < row_size(); at += kLanes) {
-      const V reward = load(marginals + at) > 0 ? load(rewards + at) + load(own + at) : V{};
+    for (Index at = 0; at < size; at += kLanes) {
+      const V marginal = load(planes_.marginals + edge.place + at);
+      const V reward = marginal > 0 ? load(received + at) + load(own + at) : V{};
       store(rewards + at, reward);
-      mean += reward * probability(marginals + at);
+      mean += reward * marginal;
     }
     mean = Layout::across_labels(mean, kSum);
-    for (Index at = 0; at < row_size(); at += kLanes)
-      store(rewards + at, load(rewards + at) - mean);
-
-    if (!edge.linked) return;
-    if (this->table_of(edge) != table.scores || count == capacity) flush_up();
-    this->template use_table<SumProduct>(edge);
-    this->template find_beliefs<SumProduct>(edge, inputs_.messages.incoming,
-                                            weights + count * stride);
-    edges[count++] = edge;
+    for (Index at = 0; at < size; at += kLanes) store(rewards + at, load(rewards + at) - mean);
+    return rewards;
   }
 
-  void flush_up() {
-    if (count == 0) return;
-    exponentiate(weights, count, row_size(), stride);
-    for (Index index = 0; index < count; ++index)
-      scale_by_rewards(edges[index], weights + index * stride);
-    layout.template send_up<SumProduct>(table, weights, products, count, stride);
+  template <class Size>
+  FCL_OUTLINE void send(Index count, Size size) {
     for (Index index = 0; index < count; ++index) {
-      const Edge edge = edges[index];
-      const Index here = place(edge.row, edge.step->node);
-      const T* above = marginals_.emissions(edge.row, edge.step->parent);
-      T* expected = inputs_.expected + here;
-      MaskOf<V> lost{};
-      for (Index at = 0; at < row_size(); at += kLanes) {
-        const V sum = load(inputs_.messages.sums + here + at);
-        store(expected + at, sum >= kLeast ? load(products + index * stride + at) / sum : V{});
-        lost |= (sum < kLeast) & (load(above + at) > 0);
+      const T* rewards = find_rewards(edges[index], size);
+      const T* weights = this->weights_of(edges[index], planes_.messages, size);
+      for (Index at = 0; at < size; at += kLanes) {
+        store(weighted_ + index * stride + at, load(weights + at) * load(rewards + at));
       }
-      if (any(lost)) {
-        for_each_lost_pair(edge, [&](Index parent_at, Index at, Index, double conditional) {
-          expected[parent_at] += T(conditional * rewards_of(edge)[at]);
+    }
+    multiply_by_tables(count);
+    for (Index index = 0; index < count; ++index) {
+      const Edge& edge = edges[index];
+      const T* sums = planes_.messages.sums + edge.place;
+      T *expected = planes_.expected + edge.place, *above = planes_.rewards + edge.above;
+      for (Index at = 0; at < size; at += kLanes) {
+        const V sum = load(sums + at), total = load(products + index * stride + at);
+        store(expected + at, sum >= kLeastSumForRewards<T> ? total / sum : V{});
+      }
+      if (this->is_lost(sums, kLeastSumForRewards<T>, size)) redo_in_log_space(edge);
+      const T* before = this->unless_empty(edge.step->turn == 0, above);
+      for (Index at = 0; at < size; at += kLanes) {
+        store(above + at,
+              load(before + at) + Layout::select(edge.linked, load(expected + at), V{}));
+      }
+    }
+  }
+
+  FCL_OUTLINE void multiply_by_tables(Index count) {
+    this->template for_each_table<SumProduct>(
+        count, [] {},
+        [&](Range run) FCL_LAMBDA {
+          const Index at = run.begin * stride;
+          layout.template send_up<SumProduct>(table, weighted_ + at, products + at, run.size(),
+                                              stride);
         });
-      }
-      T* received = inputs_.rewards + place(edge.row, edge.step->parent);
-      for (Index at = 0; at < row_size(); at += kLanes) {
-        store(received + at,
-              load(received + at) + Layout::select(edge.linked, load(expected + at), V{}));
-      }
-    }
-    count = 0;
   }
 
-  // An edge takes two rows of the products: the terms without the child's reward, and those with.
-  void visit_down(const Edge& edge) {
-    if (!edge.linked) return set_gradient(edge, this->zeros);
-    if (this->table_of(edge) != table.scores || count + 2 > capacity) add_pairs();
-    this->template use_table<SumProduct>(edge);
-    T *row = weights + count * stride, *ratios = ratios_ + count * stride;
-    this->template find_beliefs<SumProduct>(edge, inputs_.messages.incoming, row);
-    const Index here = place(edge.row, edge.step->node);
-    const T* above = marginals_.emissions(edge.row, edge.step->parent);
-    MaskOf<V> lost{};
-    for (Index at = 0; at < row_size(); at += kLanes) {
-      const V sum = load(inputs_.messages.sums + here + at), marginal = probability(above + at);
-      const V inherited = layout.marginal(edge.row, edge.step->parent, at / kLanes) -
-                          marginal * load(inputs_.expected + here + at);
-      const V factor = sum >= kLeast ? 1 / sum : V{};
-      store(ratios + at, Layout::select(edge.linked, inherited * factor, V{}));
-      store(ratios + stride + at, Layout::select(edge.linked, marginal * factor, V{}));
-      store(row + stride + at, load(row + at));
-      lost |= (sum < kLeast) & (marginal > 0);
-    }
-    lost_[count] = any(lost);
-    edges[count] = edge;
-    count += 2;
+  FCL_OUTLINE void redo_in_log_space(const Edge& edge) const {
+    this->exact(edge, planes_.messages.weights, false)
+        .for_each_pair(planes_.lost_in(edge),
+                       [&](Index parent_at, Index at, Index, double conditional) {
+                         planes_.expected[edge.place + parent_at] +=
+                             T(conditional * planes_.rewards[edge.place + at]);
+                       });
   }
 
-  void flush_down() {
-    const Index first = finished_;
-    if (first == count) return;
-    exponentiate(weights + first * stride, count - first, row_size(), stride);
-    layout.send_down(table, ratios_ + first * stride, products, (count - first) / 2, 2 * stride);
-    for (; finished_ < count; finished_ += 2) {
-      const Edge edge = edges[finished_];
-      T *own = weights + finished_ * stride, *shares = products + (finished_ - first) * stride;
-      scale_by_rewards(edge, own + stride);
-      for (Index at = 0; at < row_size(); at += kLanes) {
-        store(shares + at, Layout::select(edge.linked, load(own + at) * load(shares + at), V{}));
-      }
-      if (lost_[finished_]) redo_in_log_space(edge, shares);
-      set_gradient(edge, shares);
-    }
+  const T* const grad_marginals_;
+  T* const weighted_;  // A row per edge.
+  RewardPlanes<T> planes_{};
+};
+
+// An edge gives the pairs two rows: the terms without the child's reward, and those with.
+template <class Layout>
+class RewardsDownward : public Descent<Layout> {
+  FCL_USING_PASS(Descent<Layout>);
+  friend Pass<Layout, Direction::kDown>;
+  using Base::pairs, Base::plane;
+
+ public:
+  RewardsDownward(const Call<T>& call, TableGradient<T> gradient) : Base(call, gradient, 2) {}
+
+  FCL_OUTLINE void run(const Block& block, const RewardPlanes<T>& planes, T* of_emissions) {
+    planes_ = planes;
+    this->descend(block, *this, planes.rewards, of_emissions, true);
   }
 
-  void add_pairs() {
-    flush_down();
-    pairs_.add(layout, ratios_, weights, count, stride);
-    count = finished_ = 0;
+ private:
+  FCL_OUTLINE void visit_unlinked(const Edge& edge) const {
+    if (!edge.present) return this->set_absent(edge);
+    if (!edge.linked) set_gradient(edge, zeros, row_size);
   }
 
   // The terms with the child's reward sum to its marginal times that, which is all that a root has.
-  FCL_INLINE void set_gradient(const Edge& edge, const T* shares) {
-    const T* marginals =
-        edge.present ? marginals_.emissions(edge.row, edge.step->node) : this->zeros;
-    for (Index at = 0; at < row_size(); at += kLanes) {
-      const V gradient =
-          load(shares + at) + probability(marginals + at) * load(rewards_of(edge) + at);
-      layout.set_marginal(edge.row, edge.step->node, at / kLanes,
-                          Layout::select(edge.present, gradient, V{}));
-    }
-  }
-
-  void redo_in_log_space(const Edge& edge, T* shares) {
-    const T* expected = inputs_.expected + place(edge.row, edge.step->node);
-    const T* above = marginals_.emissions(edge.row, edge.step->parent);
-    for_each_lost_pair(edge, [&](Index parent_at, Index at, Index entry, double conditional) {
-      const V of_parent = layout.marginal(edge.row, edge.step->parent, parent_at / kLanes);
-      const double inherited =
-          of_parent[parent_at % kLanes] - above[parent_at] * expected[parent_at];
-      shares[at] += T(conditional * inherited);
-      pairs_.add_one(entry, conditional * (inherited + above[parent_at] * rewards_of(edge)[at]));
+  template <class Size>
+  FCL_INLINE void set_gradient(const Edge& edge, const T* shares, Size size) const {
+    const T *marginals = planes_.marginals + edge.place, *rewards = plane + edge.place;
+    this->set(edge, size, [&](Index at) FCL_LAMBDA {
+      return load(shares + at) + load(marginals + at) * load(rewards + at);
     });
   }
 
-  template <class Body>
-  __attribute__((noinline)) void for_each_lost_pair(const Edge& edge, const Body& body) {
-    const T* sums = inputs_.messages.sums + place(edge.row, edge.step->node);
-    const T* above = marginals_.emissions(edge.row, edge.step->parent);
-    this->for_each_exact_pair(
-        edge, inputs_.messages.incoming,
-        [&](Index at) { return sums[at] < kLeast && above[at] > 0; }, body);
+  template <class Size>
+  FCL_OUTLINE void send(Index count, Size size) {
+    const auto [ratios, weights] = pairs.next_rows(layout, table, 2 * count);
+    for (Index index = 0; index < count; ++index) {
+      const Edge& edge = edges[index];
+      const T* own = this->weights_of(edge, planes_.messages, size);
+      const Index without = 2 * index * stride, with = without + stride;
+      for (Index at = 0; at < size; at += kLanes) {
+        const V sum = load(planes_.messages.sums + edge.place + at);
+        const V factor = sum >= kLeastSumForRewards<T> ? 1 / sum : V{};
+        const V marginal = load(planes_.marginals + edge.above + at);
+        const V inherited =
+            load(plane + edge.above + at) - marginal * load(planes_.expected + edge.place + at);
+        store(ratios + without + at, Layout::select(edge.linked, inherited * factor, V{}));
+        store(ratios + with + at, Layout::select(edge.linked, marginal * factor, V{}));
+        store(weights + without + at, load(own + at));
+        store(weights + with + at, load(own + at) * load(plane + edge.place + at));
+      }
+    }
+    this->multiply_by_tables(count, ratios);
+    for (Index index = 0; index < count; ++index) {
+      const Edge& edge = edges[index];
+      T* shares = this->products_of(index);
+      for (Index at = 0; at < size; at += kLanes) {
+        const V share = load(weights + 2 * index * stride + at) * load(shares + at);
+        store(shares + at, Layout::select(edge.linked, share, V{}));
+      }
+      if (this->is_lost(planes_.messages.sums + edge.place, kLeastSumForRewards<T>, size)) {
+        redo_in_log_space(edge, shares);
+      }
+      set_gradient(edge, shares, size);
+    }
   }
 
-  const RewardInputs<T> inputs_;
-  Layout marginals_, incoming_;
-  PairSums<T> pairs_;
-  T* const ratios_;
-  bool* const lost_;
-  Index finished_ = 0;
+  FCL_OUTLINE void redo_in_log_space(const Edge& edge, T* shares) const {
+    const T *expected = planes_.expected + edge.place, *above = planes_.marginals + edge.above;
+    this->exact(edge, planes_.messages.weights, false)
+        .for_each_pair(
+            planes_.lost_in(edge), [&](Index parent_at, Index at, Index entry, double conditional) {
+              const double inherited =
+                  plane[edge.above + parent_at] - above[parent_at] * expected[parent_at];
+              shares[at] += T(conditional * inherited);
+              pairs.add_one(this->table_of(edge) + entry,
+                            conditional * (inherited + above[parent_at] * plane[edge.place + at]));
+            });
+  }
+
+  RewardPlanes<T> planes_{};
 };
 
 }  // namespace fcl::FCL_TARGET::crf

@@ -76,37 +76,43 @@ FCL_INLINE void logarithms(V (&x)[Count]) {
   each([&](auto i) FCL_LAMBDA { x[i] = x[i] * T(kLogOfTwo) + series[i] * ratio[i]; });
 }
 
-template <int Count, class T, class Function>
-FCL_INLINE void apply_to_run(const T* source, T* result, Index size, const Function& function) {
-  constexpr int lanes = kLanesOf<T>;
-  Index at = 0;
-  for (; at + Count * lanes <= size; at += Count * lanes) {
-    Vector<T> values[Count];
-    unroll<Count>([&](auto i) FCL_LAMBDA { values[i] = load(source + at + i * lanes); });
+// Applies `function` to `count` vectors, which `read(i)` gives and `write(i, vector)` takes.
+template <int Group = 4, class Read, class Function, class Write>
+FCL_INLINE void apply_in_groups(Index count, const Read& read, const Function& function,
+                                const Write& write, Index first = 0) {
+  for (; first + Group <= count; first += Group) {
+    decltype(read(0)) values[Group];
+    unroll<Group>([&](auto i) FCL_LAMBDA { values[i] = read(first + i); });
     function(values);
-    unroll<Count>([&](auto i) FCL_LAMBDA { store(result + at + i * lanes, values[i]); });
+    unroll<Group>([&](auto i) FCL_LAMBDA { write(first + i, values[i]); });
   }
-  if constexpr (Count > 1) apply_to_run<1>(source + at, result + at, size - at, function);
+  if constexpr (Group > 1) apply_in_groups<1>(count, read, function, write, first);
 }
+
+constexpr auto kExponentials = [](auto& x) FCL_LAMBDA { exponentials(x); };
+constexpr auto kLogarithms = [](auto& x) FCL_LAMBDA { logarithms(x); };
 
 template <class T, class Function>
 FCL_INLINE void apply_to_rows(const T* source, T* result, Index rows, Index size, Index stride,
                               const Function& function) {
+  constexpr int lanes = kLanesOf<T>;
   const Index runs = size == stride ? 1 : rows, run = size == stride ? rows * size : size;
   for (Index at = 0; at < runs * stride; at += stride) {
-    apply_to_run<4>(source + at, result + at, run, function);
+    apply_in_groups(
+        run / lanes, [&](Index i) FCL_LAMBDA { return load(source + at + i * lanes); }, function,
+        [&](Index i, Vector<T> values) FCL_LAMBDA { store(result + at + i * lanes, values); });
   }
 }
 
 template <class T>
 __attribute__((noinline)) void exponentiate(T* values, Index rows, Index size, Index stride) {
-  apply_to_rows(values, values, rows, size, stride, [](auto& x) FCL_LAMBDA { exponentials(x); });
+  apply_to_rows(values, values, rows, size, stride, kExponentials);
 }
 
 template <class T>
 __attribute__((noinline)) void take_logarithms(const T* values, T* result, Index rows, Index size,
                                                Index stride) {
-  apply_to_rows(values, result, rows, size, stride, [](auto& x) FCL_LAMBDA { logarithms(x); });
+  apply_to_rows(values, result, rows, size, stride, kLogarithms);
 }
 
 }  // namespace fcl::FCL_TARGET::crf

@@ -6,118 +6,112 @@
 namespace fcl::FCL_TARGET::crf {
 
 template <class Layout, class Semiring>
-class Upward : Pass<Layout> {
-  using Base = Pass<Layout>;
-  using Base::capacity, Base::count, Base::edges, Base::kLanes, Base::kSamples, Base::layout,
-      Base::place, Base::products, Base::row_size, Base::scores, Base::stride, Base::structure,
-      Base::table, Base::weights;
-  using typename Base::Edge;
-  using T = typename Layout::Scalar;
-  using V = Vector<T>;
+class Upward : public Pass<Layout, Direction::kUp> {
+  FCL_USING_PASS(Pass<Layout, Direction::kUp>);
 
  public:
-  // Adds to each sample's entry of `totals`. `messages.sums` may be null.
-  Upward(const Call<T>& call, bool clamp, Messages<T> messages, double* totals)
-      : Base(call, clamp, nullptr, true),
-        messages_(messages),
-        totals_(totals),
+  explicit Upward(const Call<T>& call)
+      : Base(call),
+        totals(allocate<double>(call.workspace, call.plan.block_rows * kSamples)),
+        weights_(this->allocate_rows(call, capacity)),
+        logs_(this->allocate_rows(call, capacity)),
+        shifts_(this->allocate_rows(call, capacity)),
+        start_(this->allocate_rows(call, 1)),
         tops_(allocate<T>(call.workspace, capacity * kLanes)),
-        logs_(allocate<T>(call.workspace, capacity * stride)),
-        shifts_(allocate<T>(call.workspace, row_size())),
-        spare_(allocate<T>(call.workspace, row_size())) {}
+        edge_shifts_(allocate<Shifts>(call.workspace, capacity)) {}
 
-  __attribute__((noinline)) void run(const Block& block) {
+  FCL_OUTLINE void run(const Block& block, const Messages<T>& messages) {
+    messages_ = messages;
+    first_row_ = block.rows.begin;
     layout.begin_block(block);
-    for (const Step* step = block.begin; step != block.end; ++step) {
-      if (step->starts_wave) flush();
-      const Step* later = step + min<Index>(this->lookahead, block.end - step - 1);
-      const auto [first, end] = rows_of(structure, block, *step);
-      const Index to_later = rows_of(structure, block, *later).first - first;
-      for (Index row = first; row < end; ++row) {
-        prefetch_step(*later, row + to_later);
-        visit(this->edge_of(step, row));
-      }
-    }
-    flush();
+    layout.read_from(block, scores.emissions, messages.clamp);
+    this->walk(block, *this);
   }
+
+  // `run` adds to the entry of each of the block's samples. Of maxima, the total only tells if the
+  // best score is finite.
+  double* const totals;
 
  private:
-  FCL_INLINE T* incoming(Index row, Index node) const {
-    return messages_.incoming + place(row, node);
+  static constexpr T kSmallShift = 8;
+
+  struct Shifts {
+    const T* row;
+    bool are_small;
+  };
+
+  FCL_INLINE void add_to_totals(Index row, Samples samples, V values) const {
+    Layout::add_to_totals(totals + (row - first_row_) * kSamples,
+                          Layout::select(samples, values, V{}));
   }
 
-  FCL_INLINE void prefetch_step(const Step& step, Index row) const {
-    layout.prefetch_node(row, step.node);
-    T* own = messages_.sums ? messages_.sums : messages_.incoming;
-    prefetch(own + place(row, step.node), row_size());
-    prefetch(incoming(row, max<Index>(step.parent, 0)), row_size());
-  }
-
-  FCL_INLINE void add_to_totals(Index row, Samples samples, V values) {
-    Layout::add_to_totals(totals_ + row * kSamples, Layout::select(samples, values, V{}));
-  }
-
-  FCL_INLINE void visit(const Edge& edge) {
-    if (__builtin_expect(edge.linked != edge.present || !edge.linked, false)) {
-      visit_unlinked(edge);
-      if (!edge.linked) return;
+  // Returns their top. Maxima leave that in the beliefs, and only tell lane by lane if it is +inf.
+  template <class Size>
+  FCL_INLINE V find_beliefs(const Edge& edge, T* result, Size size) const {
+    const T *emissions = layout.read(edge, result),
+            *incoming = this->incoming_of(edge, messages_.weights);
+    if constexpr (Semiring::kSums) return Base::find_beliefs(emissions, incoming, result, size);
+    V top = broadcast(-kInfinity<T>);
+    for (Index at = 0; at < size; at += kLanes) {
+      const V belief = layout.pad(load(emissions + at), at) + load(incoming + at);
+      top = max(top, nan_to_infinity(belief));
+      store(result + at, belief);
     }
-    if (this->table_of(edge) != table.scores || count == capacity) make_room(edge);
-    T* row = weights + count * stride;
-    store(tops_ + count * kLanes,
-          this->template find_beliefs<Semiring>(edge, messages_.incoming, row));
-    if constexpr (!Semiring::kSums) keep_beliefs(edge, row);
-    edges[count++] = edge;
+    return top;
   }
 
-  // For a row in which some samples are roots, or none has an edge.
-  __attribute__((noinline)) void visit_unlinked(const Edge edge) {
-    const Step& step = *edge.step;
-    if (step.first_child && !edge.linked) clear(incoming(edge.row, step.parent), row_size());
-    T* row = weights + capacity * stride;
-    if (const Samples roots = edge.present & ~edge.linked) {
-      T* own = incoming(edge.row, step.node);
-      if (step.leaf) clear(own, row_size());
-      if (scores.start) {  // The start scores reach a root as one more message.
-        layout.spread(scores.start + (structure.start_per_node ? step.node * table.size : 0),
-                      spare_);
-        add_to_totals(edge.row, roots, receive(roots, own, own, this->zeros, spare_));
-      }
-      add_to_totals(edge.row, roots,
-                    this->template find_beliefs<Semiring>(edge, messages_.incoming, row));
-      if constexpr (Semiring::kSums) {
-        exponentiate(row, 1, row_size(), stride);
-        store(row, this->sum_of(row));
-        take_logarithms(row, row, 1, kLanes, kLanes);
-        add_to_totals(edge.row, roots, load(row));
-      }
-    }
-    if (!Semiring::kSums && !edge.linked) keep_beliefs(edge, row);
-  }
-
-  FCL_INLINE void keep_beliefs(const Edge& edge, const T* beliefs) {
-    T* kept = incoming(edge.row, edge.step->node);
+  template <class Size>
+  FCL_INLINE void keep(const Edge& edge, const T* weights, Size size) const {
     const V absent = broadcast(-kInfinity<T>);
-    for (Index at = 0; at < row_size(); at += kLanes) {
-      store(kept + at,
-            edge.present ? Layout::select(edge.present, load(beliefs + at), absent) : absent);
+    for (Index at = 0; at < size; at += kLanes) {
+      const V values = load(weights + at);
+      store(messages_.weights + edge.place + at,
+            Semiring::kSums ? values : Layout::select(edge.present, values, absent));
     }
   }
 
-  __attribute__((noinline)) void make_room(const Edge edge) {
-    flush();
-    if (this->template use_table<Semiring>(edge)) layout.spread(table.shifts, shifts_);
+  FCL_OUTLINE void visit_unlinked(const Edge& edge) {
+    if (edge.step->parent >= 0 && edge.step->turn == 0 && !edge.linked) {
+      copy_row(messages_.weights + edge.above, zeros, row_size);
+    }
+    if (const Samples roots = edge.present & ~edge.linked) {
+      add_start(edge, roots);
+      add_to_totals(edge.row, roots,
+                    Layout::across_labels(find_beliefs(edge, spare, row_size), kLargest));
+      if constexpr (Semiring::kSums) {
+        exponentiate(spare, 1, row_size, stride);
+        V sum[] = {this->sum_of(spare, row_size)};
+        logarithms(sum);
+        add_to_totals(edge.row, roots, sum[0]);
+      }
+    } else if (!edge.linked) {
+      for (Index at = 0; at < row_size; at += kLanes) store(spare + at, broadcast(-kInfinity<T>));
+    }
+    if (!edge.linked) keep(edge, spare, row_size);
+  }
+
+  // The start scores reach a root as one more message.
+  FCL_INLINE void add_start(const Edge& edge, Samples roots) {
+    T* own = messages_.weights + edge.place;
+    if (edge.step->wave == 0) copy_row(own, zeros, row_size);
+    if (!scores.start) return;
+    const T* start = scores.start + (structure.start_per_node ? edge.step->node * table.size : 0);
+    if (start != std::exchange(spread_start_, start)) {
+      layout.spread(start, start + table.size, start_);
+    }
+    add_to_totals(edge.row, roots, receive(roots, own, own, zeros, start_, row_size));
   }
 
   // Adds the message `logs + shifts` to a node. Moving the largest entry, which it returns, to the
   // total keeps the labels that matter near zero, and so precise, however many children there are.
-  FCL_INLINE V receive(Samples samples, const T* before, T* after, const T* logs, const T* shifts) {
-    V top = broadcast(-kInfinity<T>);
-    for (Index at = 0; at < row_size(); at += kLanes) {
+  template <class Size>
+  static FCL_INLINE V receive(Samples samples, const T* before, T* after, const T* logs,
+                              const T* shifts, Size size, V top = broadcast(-kInfinity<T>)) {
+    for (Index at = 0; at < size; at += kLanes) {
       top = max(top, nan_to_infinity(load(before + at) + load(logs + at) + load(shifts + at)));
     }
     top = Layout::across_labels(top, kLargest);
-    for (Index at = 0; at < row_size(); at += kLanes) {
+    for (Index at = 0; at < size; at += kLanes) {
       const V updated =
           load(before + at) + load(logs + at) + (load(shifts + at) - Base::finite(top));
       store(after + at, Layout::select(samples, updated, load(before + at)));
@@ -125,64 +119,99 @@ class Upward : Pass<Layout> {
     return top;
   }
 
-  __attribute__((noinline)) void flush() {
-    if (count == 0) return;
-    if constexpr (Semiring::kSums) exponentiate(weights, count, row_size(), stride);
-    layout.template send_up<Semiring>(table, weights, products, count, stride);
-    if constexpr (Semiring::kSums) take_logarithms(products, logs_, count, row_size(), stride);
-    for (Index index = 0, end = count; index < end; ++index) {
-      const auto [row, step, present, linked] = edges[index];
-      const T *sums = products + index * stride, *shifts = shifts_;
-      if constexpr (Semiring::kSums) {
-        T* saved = messages_.sums ? messages_.sums + place(row, step->node) : spare_;
-        MaskOf<V> lost{};
-        for (Index at = 0; at < row_size(); at += kLanes) {
-          lost |= (load(sums + at) < kLeastSum<T>)&(load(shifts + at) > -kInfinity<T>);
-          store(saved + at, load(sums + at));
-        }
-        if (__builtin_expect(any(lost), false)) shifts = redo_in_log_space(index);
-      }
-      T* above = incoming(row, step->parent);
-      const V top = receive(linked, this->unless_empty(step->first_child, above), above,
-                            Semiring::kSums ? logs_ + index * stride : sums, shifts);
-      // Of maxima, the total only has to tell if the best score is finite.
-      if constexpr (Semiring::kSums) add_to_totals(row, linked, load(tops_ + index * kLanes));
-      add_to_totals(row, linked, Semiring::kSums ? top : (top + load(tops_ + index * kLanes)));
+  template <class Size>
+  FCL_OUTLINE void send(Index count, Size size) {
+    for (Index index = 0; index < count; ++index) {
+      store(tops_ + index * kLanes, find_beliefs(edges[index], weights_ + index * stride, size));
     }
-    count = 0;
+    if constexpr (Semiring::kSums) exponentiate(weights_, count, size, stride);
+    multiply_by_tables(count);
+    if constexpr (Semiring::kSums) take_logarithms(products, logs_, count, size, stride);
+    for (Index index = 0; index < count; ++index) {
+      const Edge& edge = edges[index];
+      T* above = messages_.weights + edge.above;
+      const T* before = this->unless_empty(edge.step->turn == 0, above);
+      Semiring::kSums ? send_sums(index, before, above, size)
+                      : send_maxima(index, before, above, size);
+    }
+  }
+
+  template <class Size>
+  FCL_INLINE void send_maxima(Index index, const T* before, T* above, Size size) const {
+    const Edge& edge = edges[index];
+    keep(edge, weights_ + index * stride, size);
+    const V own_top = load(tops_ + index * kLanes);
+    const V top =
+        receive(edge.linked, before, above, products + index * stride, edge_shifts_[index].row,
+                size, own_top == kInfinity<T> ? own_top : -kInfinity<T>);
+    add_to_totals(edge.row, edge.linked, top);
+  }
+
+  template <class Size>
+  FCL_INLINE void send_sums(Index index, const T* before, T* above, Size size) {
+    const Edge& edge = edges[index];
+    const T *sums = products + index * stride, *logs = logs_ + index * stride;
+    const bool lost = this->is_lost(sums, messages_.least, size);
+    const Shifts shifts = lost ? Shifts{redo_in_log_space(index), false} : edge_shifts_[index];
+    if (messages_.sums) {
+      if (!lost) keep(edge, weights_ + index * stride, size);
+      copy_row(messages_.sums + edge.place, sums, size);
+    }
+    add_to_totals(edge.row, edge.linked, load(tops_ + index * kLanes));
+    if (__builtin_expect(!shifts.are_small || edge.step->turn == kTurns, false)) {
+      return add_to_totals(edge.row, edge.linked,
+                           receive(edge.linked, before, above, logs, shifts.row, size));
+    }
+    // A few small messages cannot carry a node far from zero.
+    for (Index at = 0; at < size; at += kLanes) {
+      const V updated = load(before + at) + (load(logs + at) + load(shifts.row + at));
+      store(above + at, Layout::select(edge.linked, updated, load(before + at)));
+    }
+  }
+
+  FCL_OUTLINE void multiply_by_tables(Index count) {
+    this->template for_each_table<Semiring>(
+        count, [] {},
+        [&](Range run) FCL_LAMBDA {
+          const Index at = run.begin * stride;
+          layout.template send_up<Semiring>(table, weights_ + at, products + at, run.size(),
+                                            stride);
+          layout.spread(table.shifts, table.shifts + table.padded, shifts_ + at);
+          MaskOf<V> large{};
+          for (Index label = 0; Semiring::kSums && label < row_size; label += kLanes) {
+            const V shift = load(shifts_ + at + label);
+            large |= (max(shift, -shift) > kSmallShift) & (shift > -kInfinity<T>);
+          }
+          const Shifts shifts{shifts_ + at, !any(large)};
+          for (Index index = run.begin; index < run.end; ++index) edge_shifts_[index] = shifts;
+        });
   }
 
   // Replaces the entries of a message that underflowed. Each is split between the shifts, which
   // it returns, and the logs, so that the gaps between them survive however low they all are.
-  __attribute__((noinline)) const T* redo_in_log_space(Index index) {
-    const Edge& edge = edges[index];
-    const Index size = structure.label_count;
-    const T* emissions = layout.emissions(edge.row, edge.step->node);
-    const T* incoming = this->incoming_of(edge, messages_.incoming);
-    T* logs = logs_ + index * stride;
-    __builtin_memcpy(spare_, shifts_, row_size() * sizeof(T));
-    for (int lane = 0; lane < kSamples; ++lane) {
+  FCL_OUTLINE const T* redo_in_log_space(Index index) {
+    const auto exact = this->exact(edges[index], messages_.weights, messages_.clamp);
+    const T* sums = products + index * stride;
+    T *logs = logs_ + index * stride, *shifts = spare;
+    copy_row(shifts, edge_shifts_[index].row, row_size);
+    exact.for_each_parent([&](Index parent, int lane, Index at) {
       const T top = tops_[index * kLanes + lane];
-      if (!(edge.linked >> lane & 1) || !__builtin_isfinite(top)) continue;
-      for (Index label = 0; label < size; ++label) {
-        const Index at = Layout::offset(label, lane);
-        if (!(products[index * stride + at] < kLeastSum<T>) || !__builtin_isfinite(shifts_[at])) {
-          continue;
-        }
-        const typename Base::ExactSum sum{table.scores + label * size, emissions, incoming, lane};
-        const double message = sum.log_sum(size) - top;
-        spare_[at] = T(message);
-        logs[at] = __builtin_isfinite(spare_[at]) ? T(message - spare_[at]) : 0;
+      if (sums[at] < kLeastSum<T> && __builtin_isfinite(top) && __builtin_isfinite(shifts[at])) {
+        const double message = exact.log_sum(parent, lane) - top;
+        shifts[at] = T(message);
+        logs[at] = __builtin_isfinite(shifts[at]) ? T(message - shifts[at]) : 0;
       }
-    }
-    return spare_;
+    });
+    return shifts;
   }
 
-  const Messages<T> messages_;
-  double* const totals_;
-  T* const tops_;                   // A vector per edge.
-  T* const logs_;                   // A row per edge.
-  T *const shifts_, *const spare_;  // A row each.
+  T *const weights_, *const logs_, *const shifts_;  // A row per edge each.
+  T* const start_;                                  // A row.
+  T* const tops_;                                   // A vector per edge.
+  Shifts* const edge_shifts_;                       // The edges of a table share its row.
+  const T* spread_start_ = nullptr;
+  Messages<T> messages_{};
+  Index first_row_ = 0;
 };
 
 }  // namespace fcl::FCL_TARGET::crf

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastconvlstm.ops.arguments import FLOAT_DTYPES, check_choice, check_dtype, check_tensor
+from fastconvlstm.ops.arguments import check_choice, check_dtype, check_tensor
 from fastconvlstm.ops.tree_crf import op
+from fastconvlstm.ops.tree_crf.checks import REDUCTIONS
 from fastconvlstm.ops.tree_crf.problem import Problem
 
 Parents = Tensor | Sequence[int] | Sequence[Sequence[int]]
@@ -42,20 +43,11 @@ def _problem(
     num_labels: Counts | None,
     labels: Tensor | None = None,
 ) -> Problem:
-    scores = {"emissions": emissions, "transitions": transitions}
-    if start is not None:
-        scores["start"] = start
-    dtype = torch.float32
-    for name, score in scores.items():
-        check_tensor(name, score)
-        check_dtype(name, score, FLOAT_DTYPES)
-        if score.dtype == torch.float64:
-            dtype = torch.float64
-    device = emissions.device
+    device = emissions.device if isinstance(emissions, Tensor) else None
     return Problem(
-        emissions if emissions.dtype == dtype else emissions.to(dtype),
-        transitions if transitions.dtype == dtype else transitions.to(dtype),
-        start if start is None or start.dtype == dtype else start.to(dtype),
+        emissions,
+        transitions,
+        start,
         as_indices("parents", parents, device),
         mask,
         None if num_labels is None else as_indices("num_labels", num_labels, device),
@@ -98,7 +90,7 @@ def tree_crf_loss(
         >>> emissions, transitions = torch.randn(8, 3, 5), torch.randn(5, 5)
         >>> loss = tree_crf_loss(emissions, transitions, [-1, 0, 0], torch.randint(5, (8, 3)))
     """
-    check_choice("reduction", reduction, ("mean", "sum", "none"))
+    check_choice("reduction", reduction, REDUCTIONS)
     check_tensor("labels", labels)
     problem = _problem(emissions, transitions, parents, start, mask, num_labels, labels)
     return op.value(problem, reduction)

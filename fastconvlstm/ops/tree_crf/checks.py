@@ -3,8 +3,30 @@
 import torch
 from torch import Tensor
 
-from fastconvlstm.ops.arguments import check_dtype, check_tensor
+from fastconvlstm.ops.arguments import FLOAT_DTYPES, check_dtype, check_tensor
 from fastconvlstm.ops.tree_crf.problem import UNKNOWN_LABEL, Problem
+
+REDUCTIONS = ("mean", "sum", "none")
+
+
+def promote_scores(problem: Problem) -> Problem:
+    """Converts the scores to float32, or to float64 if any is that."""
+    emissions, transitions, start = problem[:3]
+    scores = {"emissions": emissions, "transitions": transitions}
+    if start is not None:
+        scores["start"] = start
+    dtype = torch.float32
+    for name, score in scores.items():
+        check_tensor(name, score)
+        check_dtype(name, score, FLOAT_DTYPES)
+        if score.dtype == torch.float64:
+            dtype = torch.float64
+    return Problem(
+        emissions if emissions.dtype == dtype else emissions.to(dtype),
+        transitions if transitions.dtype == dtype else transitions.to(dtype),
+        start if start is None or start.dtype == dtype else start.to(dtype),
+        *problem[3:],
+    )
 
 
 def _check(

@@ -1,5 +1,6 @@
 """The C++ kernels."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -11,9 +12,9 @@ from fastconvlstm.ops.tree_crf.problem import Gradients, Problem
 _kernels = native.tree_crf
 
 
-def saved_size(problem: Problem) -> int:
-    """Two planes of rows, padded along whichever of labels and samples the lanes hold, a value
-    per sample and a flag."""
+def saved_size(problem: Problem, of_marginals: bool) -> int:
+    """Planes of rows, padded along whichever of labels and samples the lanes hold, a value per
+    sample and two notes."""
     batch, nodes, size = problem.emissions.shape
     lanes = _kernels.vector_bytes() // problem.emissions.dtype.itemsize
     per_node = batch * ((size + lanes - 1) // lanes)
@@ -25,34 +26,45 @@ def saved_size(problem: Problem) -> int:
     ):
         least = min if type(per_node) is int else torch.sym_min
         per_node = least(per_node, (batch + lanes - 1) // lanes * size)
-    return 2 * nodes * per_node * lanes + batch + 1
+    planes = _kernels.MARGINAL_PLANES if of_marginals else _kernels.VALUE_PLANES
+    return planes * nodes * per_node * lanes + batch + 2
 
 
-def _export(tensor: Tensor | None) -> Any:
-    return None if tensor is None else torch._C._to_dlpack(tensor)
+def _export(tensors: Iterable[Tensor | None]) -> list[Any]:
+    export = torch._C._to_dlpack
+    return [x if x is None else export(x.resolve_neg() if x.is_neg() else x) for x in tensors]
 
 
-def _run(kernel: Any, problem: Problem, *others: Any) -> bool:
-    return kernel(tuple(map(_export, problem)), *others, torch.get_num_threads())
+def accepts(problem: Problem) -> bool:
+    """Whether the kernels can take the tensors as they are: then no check of them would fail."""
+    try:
+        return _kernels.accepts(_export(problem))
+    except (BufferError, RuntimeError):  # DLPack has no form for sparse tensors, among others.
+        return False
 
 
-def forward(problem: Problem, values: Tensor, saved: Tensor | None) -> bool:
-    return _run(_kernels.forward, problem, _export(values), _export(saved))
+def forward(problem: Problem, values: Tensor, saved: Tensor | None, mean: bool) -> bool:
+    outputs = _export((values, saved))
+    return _kernels.forward(_export(problem), *outputs, mean, torch.get_num_threads())
 
 
-def backward(problem: Problem, saved: Tensor, grad_values: Tensor, gradients: Gradients) -> bool:
-    outputs = tuple(map(_export, gradients))
-    return _run(_kernels.backward, problem, _export(saved), _export(grad_values), outputs)
+def backward(
+    problem: Problem, saved: Tensor, grad_values: Tensor, mean: bool, gradients: Gradients
+) -> bool:
+    inputs = _export((saved, grad_values))
+    return _kernels.backward(_export(problem), *inputs, mean, _export(gradients))
 
 
-def marginals(problem: Problem, result: Tensor) -> bool:
-    return _run(_kernels.marginals, problem, _export(result))
+def marginals(problem: Problem, result: Tensor, saved: Tensor | None) -> bool:
+    return _kernels.marginals(_export(problem), *_export((result, saved)), torch.get_num_threads())
 
 
-def marginals_backward(problem: Problem, grad_marginals: Tensor, gradients: Gradients) -> bool:
-    outputs = tuple(map(_export, gradients))
-    return _run(_kernels.marginals_backward, problem, _export(grad_marginals), outputs)
+def marginals_backward(
+    problem: Problem, saved: Tensor, grad_marginals: Tensor, gradients: Gradients
+) -> bool:
+    inputs = _export((saved, grad_marginals))
+    return _kernels.marginals_backward(_export(problem), *inputs, _export(gradients))
 
 
 def decode(problem: Problem, result: Tensor) -> bool:
-    return _run(_kernels.decode, problem, _export(result))
+    return _kernels.decode(_export(problem), *_export((result,)), torch.get_num_threads())

@@ -1,8 +1,11 @@
-"""Each pass allocates its results, has a back end fill them, and explains a refusal."""
+"""Each pass allocates its results, has a back end fill them, and explains a refusal.
+
+A pass takes a problem that has been checked, and tensors that are dense.
+"""
 
 import functools
 import importlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, cast
 
 import torch
@@ -20,13 +23,14 @@ def load_backend(name: str) -> Backend:
     return cast(Backend, importlib.import_module(f"{__package__}.{name}"))
 
 
-def _dense(tensor: Tensor | None) -> Tensor | None:
-    """With its values in order in aligned memory, which nearly every tensor already has."""
-    if tensor is None:
-        return None
-    if tensor.is_contiguous() and not (tensor.is_neg() or tensor.data_ptr() % tensor.itemsize):
-        return tensor
-    return tensor.clone(memory_format=torch.contiguous_format)
+def make_dense(tensors: Iterable[Tensor | None]) -> list[Any]:
+    """With their values in order in aligned memory, which nearly every tensor already has."""
+    return [
+        x
+        if x is None or (x.is_contiguous() and not (x.is_neg() or x.data_ptr() % x.itemsize))
+        else x.clone(memory_format=torch.contiguous_format)
+        for x in tensors
+    ]
 
 
 def _run(kernel: Any, problem: Problem, *others: Any) -> bool:
@@ -34,16 +38,30 @@ def _run(kernel: Any, problem: Problem, *others: Any) -> bool:
     if problem.emissions.numel() == 0:
         check_values(problem)
         return False
-    if not kernel(Problem._make(map(_dense, problem)), *others):
+    if not kernel(problem, *others):
         check_values(problem)
         raise RuntimeError("parents, labels or num_labels changed while a kernel was reading them")
     return True
 
 
-def allocate_values(problem: Problem, backend: str, save: bool) -> tuple[Tensor, Tensor | None]:
-    emissions = problem.emissions
-    saved = emissions.new_empty(load_backend(backend).saved_size(problem)) if save else None
-    return emissions.new_empty(emissions.shape[0]), saved
+def values_shape(problem: Problem, reduction: str) -> Sequence[int]:
+    return problem.emissions.shape[:1] if reduction == "none" else ()
+
+
+def _allocate_saved(problem: Problem, backend: str, of_marginals: bool) -> Tensor:
+    return problem.emissions.new_empty(load_backend(backend).saved_size(problem, of_marginals))
+
+
+def allocate_values(
+    problem: Problem, backend: str, save: bool, reduction: str
+) -> tuple[Tensor, Tensor | None]:
+    saved = _allocate_saved(problem, backend, False) if save else None
+    return problem.emissions.new_empty(values_shape(problem, reduction)), saved
+
+
+def allocate_marginals(problem: Problem, backend: str, save: bool) -> tuple[Tensor, Tensor | None]:
+    saved = _allocate_saved(problem, backend, True) if save else None
+    return allocate_like(problem.emissions), saved
 
 
 def allocate_like(scores: Tensor) -> Tensor:
@@ -66,18 +84,26 @@ def allocate_labels(problem: Problem) -> Tensor:
     return problem.parents.new_empty(batch, nodes)
 
 
-def forward(problem: Problem, backend: str, save: bool) -> tuple[Tensor, Tensor | None]:
-    values, saved = allocate_values(problem, backend, save)
-    if not _run(load_backend(backend).forward, problem, values, saved):
+def forward(
+    problem: Problem, backend: str, save: bool, reduction: str
+) -> tuple[Tensor, Tensor | None]:
+    values, saved = allocate_values(problem, backend, save, reduction)
+    if not _run(load_backend(backend).forward, problem, values, saved, reduction == "mean"):
         values.zero_()
     return values, saved
 
 
+def marginals(problem: Problem, backend: str, save: bool) -> tuple[Tensor, Tensor | None]:
+    result, saved = allocate_marginals(problem, backend, save)
+    _run(load_backend(backend).marginals, problem, result, saved)
+    return result, saved
+
+
 def _find_gradients(
-    kernel: Any, problem: Problem, wanted: Sequence[bool], *others: Tensor
+    kernel: Any, problem: Problem, wanted: Sequence[bool], *others: Any
 ) -> Gradients:
     gradients = allocate_gradients(problem, wanted)
-    if not _run(kernel, problem, *map(_dense, others), gradients):
+    if not _run(kernel, problem, *others, gradients):
         for gradient in gradients:
             if gradient is not None:
                 gradient.zero_()
@@ -85,23 +111,22 @@ def _find_gradients(
 
 
 def backward(
-    problem: Problem, backend: str, saved: Tensor, grad_values: Tensor, wanted: Sequence[bool]
+    problem: Problem,
+    backend: str,
+    saved: Tensor,
+    grad_values: Tensor,
+    wanted: Sequence[bool],
+    reduction: str,
 ) -> Gradients:
-    return _find_gradients(load_backend(backend).backward, problem, wanted, saved, grad_values)
+    kernel = load_backend(backend).backward
+    return _find_gradients(kernel, problem, wanted, saved, grad_values, reduction == "mean")
 
 
 def marginals_backward(
-    problem: Problem, backend: str, grad_marginals: Tensor, wanted: Sequence[bool]
+    problem: Problem, backend: str, saved: Tensor, grad_marginals: Tensor, wanted: Sequence[bool]
 ) -> Gradients:
-    return _find_gradients(
-        load_backend(backend).marginals_backward, problem, wanted, grad_marginals
-    )
-
-
-def marginals(problem: Problem, backend: str) -> Tensor:
-    result = allocate_like(problem.emissions)
-    _run(load_backend(backend).marginals, problem, result)
-    return result
+    kernel = load_backend(backend).marginals_backward
+    return _find_gradients(kernel, problem, wanted, saved, grad_marginals)
 
 
 def decode(problem: Problem, backend: str) -> Tensor:

@@ -34,20 +34,23 @@ class Backend(Protocol):
     form a cycle or a parent, count or label is out of range.
     """
 
-    def saved_size(self, problem: Problem) -> int:
-        """How many scores `forward` leaves for `backward`."""
+    def saved_size(self, problem: Problem, of_marginals: bool) -> int:
+        """How many scores `forward`, or `marginals`, leaves for its backward pass."""
 
-    def forward(self, problem: Problem, values: Tensor, saved: Tensor | None) -> bool:
-        """Each sample's loss, or its log-partition if there are no labels."""
+    def forward(self, problem: Problem, values: Tensor, saved: Tensor | None, mean: bool) -> bool:
+        """Each sample's loss, or its log-partition if there are no labels.
+
+        If `values` is a scalar, it gets their sum or their mean.
+        """
 
     def backward(
-        self, problem: Problem, saved: Tensor, grad_values: Tensor, gradients: Gradients
+        self, problem: Problem, saved: Tensor, grad_values: Tensor, mean: bool, gradients: Gradients
     ) -> bool: ...
 
-    def marginals(self, problem: Problem, result: Tensor) -> bool: ...
+    def marginals(self, problem: Problem, result: Tensor, saved: Tensor | None) -> bool: ...
 
     def marginals_backward(
-        self, problem: Problem, grad_marginals: Tensor, gradients: Gradients
+        self, problem: Problem, saved: Tensor, grad_marginals: Tensor, gradients: Gradients
     ) -> bool: ...
 
     def decode(self, problem: Problem, result: Tensor) -> bool: ...

@@ -123,13 +123,15 @@ def _pair_scores(level: _Level, beliefs: Tensor) -> Tensor:
     return torch.where(level.linked[..., None, None], level.tables, 0) + beliefs[..., None, :]
 
 
-def value(problem: Problem) -> Tensor:
+def value(problem: Problem, reduction: str = "none") -> Tensor:
     """The loss of each sample, or its log-partition if there are no labels."""
     _, result = _Forest(problem).upward(_log_sum_exp)
     if problem.labels is not None:
         _, gold = _Forest(problem, clamp=True).upward(_log_sum_exp)
         loss = (result - gold).masked_fill((gold == -math.inf) & ~result.isnan(), math.inf)
         result = loss - loss.detach().clamp(max=0)  # Rounding must not make it negative.
+    if reduction != "none":
+        result = result.mean() if reduction == "mean" and len(result) > 0 else result.sum()
     return result.to(problem.emissions.dtype)
 
 

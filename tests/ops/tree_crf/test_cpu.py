@@ -18,6 +18,7 @@ from tests.ops.tree_crf.cases import (
     assert_results_close,
     convert,
     random_problem,
+    without_labels,
 )
 
 
@@ -79,6 +80,35 @@ def test_threads_share_the_work_and_repeat_their_bits(batch, nodes, size, own_tr
     assert_results_close(all_results(single), all_results(single), 0)
 
 
+@pytest.mark.parametrize("name", ["log_partition", "marginals"])
+@pytest.mark.parametrize(("batch", "nodes", "own_trees"), [(70, 40, True), (2, 250, False)])
+def test_threads_may_change_before_the_backward_pass(batch, nodes, own_trees, name):
+    problem = without_labels(random_problem(0, batch, nodes, 33, own_trees=own_trees, forbidden=0))
+    emissions = problem["emissions"].requires_grad_()
+    gradients = []
+    for threads in (3, 1):
+        torch.set_num_threads(3)
+        result = getattr(functional, f"tree_crf_{name}")(**problem)
+        torch.set_num_threads(threads)
+        gradients += torch.autograd.grad(result.square().sum(), emissions)
+    assert torch.equal(*gradients)
+
+
+@pytest.mark.parametrize("own_trees", [False, True])
+def test_only_some_blocks_have_unknown_labels(own_trees):
+    problem = random_problem(1, 200, 6, 3, own_trees=own_trees, unknown=0, table_axes=3)
+    problem["labels"][130, 2:] = -100
+    assert_matches_reference(problem)
+
+
+def test_a_cycle_is_found_in_any_block():
+    parents = (torch.arange(30) - 1).repeat(300, 1)
+    parents[250, 0] = 5
+    torch.set_num_threads(3)
+    with pytest.raises(ValueError, match=r"cycle .* of sample 250"):
+        functional.tree_crf_decode(torch.zeros(300, 30, 9), torch.zeros(9, 9), parents)
+
+
 @pytest.mark.parametrize("batch", [1, 8])
 def test_a_chain_of_100_000_nodes_stays_precise(batch):
     # If a table's rows are equal, the nodes are independent.
@@ -116,7 +146,7 @@ def test_saved_memory_is_linear_in_the_nodes(own_trees):
     def saved_per_node(nodes):
         parents = torch.empty((4, nodes)[not own_trees :], device="meta")
         scores = torch.empty(4, nodes, 5, device="meta"), torch.empty(5, 5, device="meta")
-        return cpu.saved_size(Problem(*scores, None, parents, None, None, None)) // nodes
+        return cpu.saved_size(Problem(*scores, None, parents, None, None, None), False) // nodes
 
     assert saved_per_node(100) == saved_per_node(100_000) <= 2 * 4 * 16
 
@@ -155,10 +185,12 @@ def test_the_extension_refuses_arrays_that_do_not_fit():
         "mask": torch.ones(2, 3),
         "labels": torch.zeros(2, 3).int(),
     }
+    assert cpu.accepts(problem)
     for name, wrong in wrong_fields.items():
+        assert not cpu.accepts(problem._replace(**{name: wrong}))
         with pytest.raises(ValueError, match=f"{name}: expected"):
-            cpu.forward(problem._replace(**{name: wrong}), torch.empty(2), None)
+            cpu.forward(problem._replace(**{name: wrong}), torch.empty(2), None, False)
     with pytest.raises(ValueError, match="saved: expected"):
-        cpu.forward(problem, torch.empty(2), torch.empty(5))
+        cpu.forward(problem, torch.empty(2), torch.empty(5), False)
     with pytest.raises(ValueError, match="result: expected"):
         cpu.decode(problem, torch.empty(2, 2, dtype=torch.int64))

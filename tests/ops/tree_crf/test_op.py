@@ -63,6 +63,29 @@ def test_one_score_is_trained_alone_and_twice(trained, device):
     torch.testing.assert_close(problem[trained].grad, everything[trained].grad)
 
 
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+def test_a_reduction_is_that_of_the_losses(reduction, device):
+    problem = convert(small_problem(3), device=device)
+    scores = [problem[name].requires_grad_() for name in SCORES]
+    got = functional.tree_crf_loss(**problem, reduction=reduction)
+    expected = getattr(functional.tree_crf_loss(**problem, reduction="none"), reduction)()
+    torch.testing.assert_close(got, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(3 * x, scores) for x in (got, expected)))
+
+
+def test_marginals_may_be_changed_in_place_and_differentiated_twice(device):
+    problem = without_labels(convert(small_problem(), device=device))
+    emissions = problem["emissions"].requires_grad_()
+    with fastconvlstm.backend("reference"):
+        (expected,) = torch.autograd.grad(
+            functional.tree_crf_marginals(**problem)[..., 0].sum(), emissions
+        )
+    marginals = functional.tree_crf_marginals(**problem).mul_(0.5)
+    for _ in range(2):
+        marginals[..., 0].sum().backward(retain_graph=True)
+    torch.testing.assert_close(emissions.grad, expected)
+
+
 def test_per_sample_gradients_by_vmap():
     problem = small_problem(own_trees=False, table_axes=2)
     emissions, transitions, parents = (problem[x] for x in ("emissions", "transitions", "parents"))
@@ -87,8 +110,12 @@ def test_the_ops_pass_opcheck(backend, device):
     unlabelled = problem._replace(labels=None)
     # The saved tensor has padding, whose contents two runs need not agree on.
     checks = ("test_schema", "test_autograd_registration", "test_faketensor")
-    torch.library.opcheck(OPS.tree_crf.default, (*problem, backend, True), test_utils=checks)
-    torch.library.opcheck(OPS.tree_crf_marginals.default, (*unlabelled, backend), test_utils=checks)
+    torch.library.opcheck(
+        OPS.tree_crf.default, (*problem, backend, True, "mean"), test_utils=checks
+    )
+    torch.library.opcheck(
+        OPS.tree_crf_marginals.default, (*unlabelled, backend, True), test_utils=checks
+    )
     torch.library.opcheck(OPS.tree_crf_decode.default, (*unlabelled, backend), test_utils=checks)
 
 
@@ -119,18 +146,27 @@ def test_a_trace_is_refused():
 @kernel_backends
 def test_direct_calls_are_checked(backend, device):
     problem = Problem(**convert(small_problem(), device=device))
-    values, saved = OPS.tree_crf(*problem, backend, True)
-    wanted = [True] * 3
+    values, saved = OPS.tree_crf(*problem, backend, True, "none")
+    unlabelled, wanted = problem._replace(labels=None), [True] * 3
+    kept = OPS.tree_crf_marginals(*unlabelled, backend, True)[1]
+
+    def forward(problem=problem, backend=backend, reduction="none"):
+        OPS.tree_crf(*problem, backend, True, reduction)
+
+    def backward(saved=saved, values=values, wanted=wanted):
+        OPS.tree_crf_backward(*problem, backend, saved, values, wanted, "none")
+
     calls = {
-        "backend": lambda: OPS.tree_crf(*problem, "reference", True),
-        "transitions": lambda: OPS.tree_crf(*problem._replace(transitions=values), backend, True),
-        "start": lambda: OPS.tree_crf(*problem._replace(start=values.float()), backend, True),
+        "backend": lambda: forward(backend="reference"),
+        "reduction": lambda: forward(reduction="max"),
+        "transitions": lambda: forward(problem._replace(transitions=values)),
+        "start": lambda: forward(problem._replace(start=values.float())),
         "labels": lambda: OPS.tree_crf_decode(*problem, backend),
-        "saved": lambda: OPS.tree_crf_backward(*problem, backend, saved[1:], values, wanted),
-        "grad_values": lambda: OPS.tree_crf_backward(*problem, backend, saved, values[1:], wanted),
-        "wanted": lambda: OPS.tree_crf_backward(*problem, backend, saved, values, [True]),
+        "saved": lambda: backward(saved=saved[1:]),
+        "grad_values": lambda: backward(values=values[1:]),
+        "wanted": lambda: backward(wanted=[True]),
         "grad_marginals": lambda: OPS.tree_crf_marginals_backward(
-            *problem._replace(labels=None), backend, values, wanted
+            *unlabelled, backend, kept, values, wanted
         ),
     }
     for name, call in calls.items():
@@ -142,8 +178,14 @@ def test_direct_calls_are_checked(backend, device):
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_a_backward_pass_on_garbage_stays_in_bounds(backend, device):
     problem = Problem(**convert(small_problem(), device=device))
-    values, saved = OPS.tree_crf(*problem, backend, True)
+    values, saved = OPS.tree_crf(*problem, backend, True, "none")
+    unlabelled = problem._replace(labels=None)
+    marginals, kept = OPS.tree_crf_marginals(*unlabelled, backend, True)
     for bound in (4, 2**62):
         saved.view(torch.int64).random_(-bound, bound)
-        gradients = OPS.tree_crf_backward(*problem, backend, saved, values, [True] * 3)
-        assert [gradient.shape for gradient in gradients] == [score.shape for score in problem[:3]]
+        gradients = OPS.tree_crf_backward(*problem, backend, saved, values, [True] * 3, "none")
+        kept.view(torch.int64).random_(-bound, bound)
+        gradients += OPS.tree_crf_marginals_backward(
+            *unlabelled, backend, kept, marginals, [True] * 3
+        )
+        assert [gradient.shape for gradient in gradients] == [x.shape for x in problem[:3]] * 2

@@ -73,10 +73,10 @@ def launch_all():
             fields = random_problem(0, 2, nodes, size, dtype, start=None, **features)
             fields["start"] = fields["emissions"][0] if full else None
             problem = Problem(**convert(fields, device="meta"))
-            values, saved = passes.forward(problem, "triton", True)
-            passes.backward(problem, "triton", saved, values, [True] * 3)
+            values, saved = passes.forward(problem, "triton", True, "none")
+            passes.backward(problem, "triton", saved, values, [True] * 3, "none")
             if size == 2:
-                passes.marginals(problem._replace(labels=None), "triton")
+                passes.marginals(problem._replace(labels=None), "triton", False)
             if size != 17:
                 passes.decode(problem._replace(labels=None), "triton")
 

@@ -22,7 +22,9 @@ def _part_sizes(problem: Problem) -> list[int]:
     return [places * size, runs, places, places, places, places, 1]
 
 
-def saved_size(problem: Problem) -> int:
+def saved_size(problem: Problem, of_marginals: bool = False) -> int:
+    if of_marginals:  # The reference finds their gradient from the scores alone.
+        return 0
     return sum(_part_sizes(problem)) * (8 // problem.emissions.dtype.itemsize)
 
 
@@ -105,18 +107,25 @@ class _Runs:
         return not self.fault.item()
 
 
-def forward(problem: Problem, values: Tensor, saved: Tensor | None) -> bool:
+def forward(problem: Problem, values: Tensor, saved: Tensor | None, mean: bool) -> bool:
     runs = _Runs(problem, saved)
+    by_sample = values if values.dim() == 1 else values.new_empty(runs.batch)
     with torch.cuda.device_of(values):
         runs.upward(sums=True)
         kernels.finish[(-(-runs.batch // MOST_NODES),)](
-            runs.totals, values, runs.batch, problem.labels is not None, MOST_NODES
+            runs.totals, by_sample, runs.batch, problem.labels is not None, MOST_NODES
         )
+        if values.dim() == 0:
+            (torch.mean if mean else torch.sum)(by_sample, 0, out=values)
         return runs.are_valid()
 
 
-def backward(problem: Problem, saved: Tensor, grad_values: Tensor, gradients: Gradients) -> bool:
+def backward(
+    problem: Problem, saved: Tensor, grad_values: Tensor, mean: bool, gradients: Gradients
+) -> bool:
     runs = _Runs(problem, saved)
+    if grad_values.dim() == 0:
+        grad_values = grad_values.expand(runs.batch) / (runs.batch if mean else 1)
     marginals = of_emissions = gradients.emissions
     if problem.labels is not None:
         marginals = of_emissions.new_empty(2, *of_emissions.shape)
@@ -133,7 +142,7 @@ def backward(problem: Problem, saved: Tensor, grad_values: Tensor, gradients: Gr
     return True
 
 
-def marginals(problem: Problem, result: Tensor) -> bool:
+def marginals(problem: Problem, result: Tensor, saved: Tensor | None) -> bool:
     runs = _Runs(problem)
     with torch.cuda.device_of(result):
         runs.upward(sums=True)
@@ -141,7 +150,9 @@ def marginals(problem: Problem, result: Tensor) -> bool:
         return runs.are_valid()
 
 
-def marginals_backward(problem: Problem, grad_marginals: Tensor, gradients: Gradients) -> bool:
+def marginals_backward(
+    problem: Problem, saved: Tensor, grad_marginals: Tensor, gradients: Gradients
+) -> bool:
     found = reference.marginals_backward(problem, grad_marginals)
     for gradient, value in zip(gradients, found, strict=True):
         if gradient is not None and value is not None:
