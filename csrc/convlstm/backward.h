@@ -57,8 +57,6 @@ class Backward {
   }
 
  private:
-  static constexpr Index kNoStep = -1;
-
   void read_final_gradients() {
     __builtin_memset(bias_sums_, 0, waves_.max_shares() * planes_ * kBlockFloats * sizeof(double));
     engine_.for_each_stretch([&](Index sample, Range pixels) {
@@ -72,12 +70,7 @@ class Backward {
   // Gathers the gradient of this step's h, and rebuilds the frame that the step read.
   void read_step(Index turn) {
     const Index step = step_at(layer_, turn);
-    for (Index sample = 0; sample < layer_.batch; ++sample) {
-      if (!has_frame(layer_, step, sample)) continue;
-      Index earlier = turn - 1;
-      while (earlier >= 0 && !has_frame(layer_, step_at(layer_, earlier), sample)) --earlier;
-      previous_step_[sample] = earlier < 0 ? kNoStep : step_at(layer_, earlier);
-    }
+    find_previous_steps(layer_, turn, previous_step_);
     engine_.for_each_stretch([&](Index sample, Range pixels) {
       if (!has_frame(layer_, step, sample)) return;
       grad_hidden_.read(sample, pixels, frame_of(incoming_.output, step, sample));
@@ -258,15 +251,5 @@ class Backward {
   Index* const previous_step_;  // For each sample, the step that made the state this one read.
   const Transform from_outputs_;
 };
-
-inline Plan backward(const Layer& layer, const ResultGradients& incoming,
-                     const Gradients& gradients, double exposure, Index threads) {
-  const bool weight_gradient = gradients.weight_hh.data || gradients.weight_ih.data;
-  const Plan plan = choose_plan(
-      layer, {kLanes, threads, exposure, true, gradients.input.data != nullptr, weight_gradient});
-  Workspace workspace;
-  Backward(layer, plan, incoming, gradients, workspace).run();
-  return plan;
-}
 
 }  // namespace fcl::FCL_TARGET

@@ -134,14 +134,17 @@ View<float, Rank> on_huge_pages(const View<float, Rank>& array) {
   return array;
 }
 
-py::tuple describe(const Plan& plan) {
+// For tests and tuning.
+py::object describe(const Outcome& outcome) {
+  if (outcome.exposure == kRanNarrow) return py::none();
+  const Plan& plan = outcome.schedule.steps;
   return py::make_tuple(
       py::make_tuple(plan.axis[0].outputs, plan.axis[1].outputs, plan.axis[2].outputs),
-      plan.keep_weights, plan.block_rows, plan.chunk, plan.history_rows, plan.threads, plan.teams);
+      plan.keep_weights, plan.block_rows, plan.chunk, plan.threads, outcome.schedule.span);
 }
 
-py::tuple forward(const Description& description, const py::tuple& operands,
-                  const py::tuple& outputs, py::handle saved_array, Index threads) {
+py::object forward(const Description& description, const py::tuple& operands,
+                   const py::tuple& outputs, py::handle saved_array, Index threads) {
   const ConvLstmKernels& kernels = active_convlstm_kernels();
   const Layer layer = read_layer(description, operands);
   const auto saved = on_huge_pages(saved_view<float>(layer, saved_array, kernels.lanes));
@@ -156,8 +159,7 @@ py::tuple forward(const Description& description, const py::tuple& operands,
     outcome = kernels.forward(layer, results, threads);
   }
   if (saved.data) saved.data[saved.size[0] - 1] = static_cast<float>(outcome.exposure);
-  const auto& schedule = outcome.schedule;
-  return describe(schedule.steps) + py::make_tuple(schedule.span, describe(schedule.ahead));
+  return describe(outcome);
 }
 
 Gradients read_gradients(const Layer& layer, const py::tuple& arrays) {
@@ -184,9 +186,8 @@ Gradients read_gradients(const Layer& layer, const py::tuple& arrays) {
   return gradients;
 }
 
-py::tuple backward(const Description& description, const py::tuple& operands,
-                   py::handle saved_array, const py::tuple& grad_results,
-                   const py::tuple& grad_operands, Index threads) {
+void backward(const Description& description, const py::tuple& operands, py::handle saved_array,
+              const py::tuple& grad_results, const py::tuple& grad_operands, Index threads) {
   const ConvLstmKernels& kernels = active_convlstm_kernels();
   const Layer layer = read_layer(description, operands);
   const auto saved = saved_view<const float>(layer, saved_array, kernels.lanes);
@@ -197,12 +198,8 @@ py::tuple backward(const Description& description, const py::tuple& operands,
       state_view<const float>(layer, grad_results[2], "grad_c_n"), saved.data};
   const Gradients gradients = read_gradients(layer, grad_operands);
   at_least_one(threads, "threads");
-  Plan plan;
-  {
-    const py::gil_scoped_release unlocked;
-    plan = kernels.backward(layer, incoming, gradients, saved.data[saved.size[0] - 1], threads);
-  }
-  return describe(plan);
+  const py::gil_scoped_release unlocked;
+  kernels.backward(layer, incoming, gradients, saved.data[saved.size[0] - 1], threads);
 }
 
 }  // namespace
@@ -221,17 +218,18 @@ void bind_convlstm(py::module_ module) {
       "override_plans",
       [](std::array<std::uint8_t, kAxes> tile, std::optional<bool> keep_weights,
          std::uint8_t block_rows, std::uint8_t chunk_blocks, std::uint16_t history_rows,
-         std::uint8_t span) {
+         std::uint8_t span, std::optional<bool> narrow) {
         override_plans({{tile[0], tile[1], tile[2]},
                         keep_weights ? 1 + *keep_weights : 0,
                         block_rows,
                         chunk_blocks,
                         history_rows,
-                        span});
+                        span,
+                        narrow ? 1 + *narrow : tile[2] != 0});
       },
       py::arg("tile") = std::array<std::uint8_t, kAxes>{}, py::arg("keep_weights") = py::none(),
       py::arg("block_rows") = 0, py::arg("chunk_blocks") = 0, py::arg("history_rows") = 0,
-      py::arg("span") = 0);
+      py::arg("span") = 0, py::arg("narrow") = py::none());
 }
 
 }  // namespace fcl

@@ -21,12 +21,18 @@ struct Frame {
     return {data + plane * kLanes * channel_stride + pixels.begin * pixel_stride,
             channels - plane * kLanes, channel_stride, pixels.size(), pixel_stride};
   }
+  Frame<const float> read_only() const { return {data, channels, channel_stride, pixel_stride}; }
   // One of several equal parts of the channels, such as a gate.
   Frame part(Index position, Index parts) const {
     return {data + position * (channels / parts) * channel_stride, channels / parts, channel_stride,
             pixel_stride};
   }
 };
+
+template <class T>
+Frame<T> frame_of(const View<T, 2>& array) {
+  return {array.data, array.size[0], array.stride[0], array.stride[1]};
+}
 
 template <class T>
 Frame<T> frame_of(const View<T, 3>& array, Index sample) {

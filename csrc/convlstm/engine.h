@@ -1,14 +1,10 @@
-// What the forward and backward passes share: sizes, scratch memory, the order of steps, and the
-// transform of the frame [h, x], whose planes are those of h followed by those of x.
+// What the tiled passes share: sizes, scratch memory, and the transform of the frame [h, x], whose
+// planes are those of h followed by those of x.
 #pragma once
 
-#include "common/parallel.h"
 #include "common/prefetch.h"
+#include "convlstm/passes.h"
 #include "convlstm/tiling.h"
-
-#if defined(__SSE2__)
-#include <xmmintrin.h>
-#endif
 
 namespace fcl::FCL_TARGET {
 
@@ -17,29 +13,6 @@ constexpr Index kRecordFloats = kSavedValues * kLanes;
 constexpr int kRecordLines = ceil_div(kRecordFloats * sizeof(float), 64);
 
 constexpr Index kPixelsAhead = 12;  // For prefetching: about two tiles further along the line.
-
-// Gradients fade into denormal numbers on long sequences, which many x86 cores handle a hundred
-// times more slowly than others.
-class FlushDenormals {
-#if defined(__SSE2__)
- public:
-  FlushDenormals() : previous_(_mm_getcsr()) { _mm_setcsr(previous_ | 0x8040); }
-  ~FlushDenormals() { _mm_setcsr(previous_); }
-
- private:
-  unsigned previous_;
-#endif
-};
-
-// Passes count the steps in the order in which they run.
-inline Index step_at(const Layer& layer, Index turn) {
-  return layer.reverse ? layer.steps - 1 - turn : turn;
-}
-
-inline bool has_frame(const Layer& layer, Index step, Index sample) {
-  const auto& mask = layer.mask;
-  return mask.data == nullptr || mask.data[step * mask.stride[0] + sample * mask.stride[1]];
-}
 
 // One worker's scratch memory.
 struct Scratch {
@@ -70,12 +43,9 @@ class Engine {
           allocate<float>(workspace, Transform::scratch_floats(plan)),
           allocate<float>(workspace, plan.points * sums_stride)};
     }
-    if (const auto& weights = layer.peephole; weights.data) {
-      const Frame<const float> frame{weights.data, weights.size[0], weights.stride[0],
-                                     weights.stride[1]};
-      for (int gate = 0; gate < kPeepholes; ++gate) {
-        peepholes.read(0, {0, layer.pixels}, frame.part(gate, kPeepholes), gate * hidden_planes);
-      }
+    for (int gate = 0; layer.peephole.data && gate < kPeepholes; ++gate) {
+      peepholes.read(0, {0, layer.pixels}, frame_of(layer.peephole).part(gate, kPeepholes),
+                     gate * hidden_planes);
     }
   }
 
@@ -121,10 +91,7 @@ class Engine {
 
   template <class Body>
   void parallel(Index items, const Body& body) const {
-    parallel_for(items, plan.threads, [&](Index item, Index worker) {
-      [[maybe_unused]] const FlushDenormals flush;
-      body(item, worker);
-    });
+    FCL_TARGET::parallel(items, plan.threads, body);
   }
 
   // Calls body(sample, pixels) on stretches of pixels that cover the batch.

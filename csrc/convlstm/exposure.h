@@ -70,10 +70,14 @@ inline float largest_norm(const View<const float, 3>& weight, Index threads) {
 // Watches the frames that a pass is about to convolve.
 class ExposureMeter {
  public:
-  ExposureMeter(const Layer& layer, Index threads)
-      : is_needed_(layer.taps > 1),
-        hidden_norm_(is_needed_ ? largest_norm(layer.weight_hh, threads) : 0),
-        input_norm_(is_needed_ ? largest_norm(layer.weight_ih, threads) : 0) {}
+  explicit ExposureMeter(const Layer& layer) : layer_(layer) {}
+
+  // Call it before exposure().
+  void weigh(Index threads) {
+    if (layer_.taps == 1 || hidden_norm_ > 0) return;  // A kernel of one tap has no tiles.
+    hidden_norm_ = largest_norm(layer_.weight_hh, threads);
+    input_norm_ = largest_norm(layer_.weight_ih, threads);
+  }
 
   // Several threads may call these at once.
   void watch_hidden(const Planes& maps, Index sample, Range pixels) {
@@ -94,7 +98,7 @@ class ExposureMeter {
 
  private:
   void watch(const Planes& maps, Index sample, Range pixels, float& largest) const {
-    if (!is_needed_) return;
+    if (layer_.taps == 1) return;
     Peak peak;
     for (Index plane = 0; plane < maps.count(); ++plane) {
       const float* values = maps.at(sample, plane);
@@ -104,8 +108,8 @@ class ExposureMeter {
     raise_atomically(largest, peak.value());
   }
 
-  const bool is_needed_;  // A kernel of one tap has no tiles.
-  const float hidden_norm_, input_norm_;
+  const Layer& layer_;
+  float hidden_norm_ = 0, input_norm_ = 0;
   float hidden_peak_ = 0, input_peak_ = 0;
 };
 

@@ -3,7 +3,6 @@
 
 #include "convlstm/gates.h"
 #include "convlstm/input_ahead.h"
-#include "convlstm/kernels.h"
 
 namespace fcl::FCL_TARGET {
 
@@ -158,17 +157,6 @@ inline bool run_schedule(const Layer& layer, const Schedule& schedule, ExposureM
   if (schedule.span == 1) return Forward(layer, schedule, nullptr, meter, results, workspace).run();
   InputAhead ahead(layer, schedule, workspace);
   return Forward(recurrent_part(layer), schedule, &ahead, meter, results, workspace).run();
-}
-
-// Starts on the fastest plan, and starts again on a safer one if the values prove too large for it.
-inline Outcome forward(const Layer& layer, const Results& results, Index threads) {
-  ExposureMeter meter(layer, threads);
-  PlanRequest request{kLanes, threads, 0, false, false, false};
-  for (;;) {
-    const Schedule schedule = choose_schedule(layer, request);
-    if (run_schedule(layer, schedule, meter, results)) return {schedule, meter.exposure()};
-    request.exposure = 1.5 * meter.exposure();  // Later frames may be somewhat larger still.
-  }
 }
 
 }  // namespace fcl::FCL_TARGET

@@ -149,4 +149,6 @@ void multiply_at_points(const Product& first, const PointStrides& strides, Index
   }
 }
 
+inline void multiply(const Product& product) { multiply_at_points<false>(product, {}, 1); }
+
 }  // namespace fcl::FCL_TARGET

@@ -6,6 +6,9 @@
 
 namespace fcl {
 
+// In place of an exposure, since the narrow kernels save their values in a layout of their own.
+constexpr double kRanNarrow = -1;
+
 struct Outcome {
   Schedule schedule;
   double exposure;  // The backward pass plans for the same.
@@ -14,7 +17,7 @@ struct Outcome {
 struct ConvLstmKernels {
   Index lanes;
   Outcome (*forward)(const Layer&, const Results&, Index threads);
-  Plan (*backward)(const Layer&, const ResultGradients&, const Gradients&, double exposure,
+  void (*backward)(const Layer&, const ResultGradients&, const Gradients&, double exposure,
                    Index threads);
   GateKernels<double, double> float64_gates;
   GateKernels<BFloat16, float> bfloat16_gates;

@@ -33,6 +33,7 @@ constexpr double kStreamFromMemory = 6.9;
 constexpr double kVisitTile = 15;
 constexpr double kUpdateState = 100;
 constexpr double kPassOnSums = 80;
+constexpr double kGatherRow = 8, kVisitBlock = 300, kCopyWeight = 2;
 constexpr double kWorthAThread = 40000;  // Several times the cost of starting a parallel loop.
 
 constexpr double kSharedCacheBytes = 18 << 20;
@@ -217,6 +218,16 @@ void form_teams_and_waves(const Layer& layer, const PlanRequest& request, const 
       std::min(ceil_div(wanted, plan.wave_rows) * plan.wave_rows, layer.steps * rows);
 }
 
+// What a forward step should take with pixels in the lanes.
+double narrow_cycles(const Layer& layer, Index lanes) {
+  const double vectors = double(layer.batch) * ceil_div(layer.pixels, lanes);
+  const double blocks = double(layer.batch) * ceil_div(layer.pixels, kBlockVectors * lanes);
+  const double depth = double(layer.hidden_channels + layer.in_channels) * layer.taps;
+  const double weights = depth * kGates * layer.hidden_channels;
+  return vectors * (weights * kMultiplyAdd + layer.hidden_channels * kUpdateState) +
+         blocks * (depth * kGatherRow + kVisitBlock) + weights * kCopyWeight / layer.steps;
+}
+
 bool is_forced(const Plan& plan) {
   for (int axis = 0; axis < kAxes; ++axis) {
     if (forced.outputs[axis] && plan.axis[axis].outputs != forced.outputs[axis]) return false;
@@ -281,7 +292,7 @@ Layer recurrent_part(const Layer& layer) {
 
 Schedule choose_schedule(const Layer& layer, const PlanRequest& request) {
   const Plan joint = choose_plan(layer, request);
-  const Schedule together{joint, {}, 1, joint.exposure_limit};
+  const Schedule together{joint, {}, 1, joint.exposure_limit, joint.cycles};
   const Index rows = layer.batch * joint.tiles;
   if (layer.in_channels == 0 || layer.steps == 1 ||
       (rows > kMostRowsToConvolveAhead && !forced.span))
@@ -296,8 +307,24 @@ Schedule choose_schedule(const Layer& layer, const PlanRequest& request) {
   if (span == 1) return together;
   const Plan steps = choose_plan(recurrent_part(layer), request);
   const Plan ahead = choose_plan(input_part(layer, span), request);
-  if (steps.cycles + ahead.cycles / span >= joint.cycles && !forced.span) return together;
-  return {steps, ahead, span, std::min(steps.exposure_limit, ahead.exposure_limit)};
+  const double cycles = steps.cycles + ahead.cycles / span;
+  if (cycles >= joint.cycles && !forced.span) return together;
+  return {steps, ahead, span, std::min(steps.exposure_limit, ahead.exposure_limit), cycles};
+}
+
+bool prefers_narrow(const Layer& layer, Index lanes, const Schedule& schedule) {
+  const bool pads_with_zeros = layer.padding_mode == PaddingMode::kZeros || layer.taps == 1;
+  if (!pads_with_zeros || layer.pixels + layer.taps > kMostNarrowPixels) return false;
+  if (forced.lanes) return forced.lanes == 2;
+  const bool has_gaps = layer.input.data && layer.input.stride[3] != 1;
+  return !has_gaps && narrow_cycles(layer, lanes) < schedule.cycles;
+}
+
+Index narrow_threads(const Layer& layer, Index lanes, Index threads) {
+  if (forced.lanes) return threads;
+  const double blocks = layer.batch * ceil_div(layer.pixels, kBlockVectors * lanes);
+  return Index(std::clamp<double>(std::min(narrow_cycles(layer, lanes) / kWorthAThread, blocks), 1,
+                                  threads));
 }
 
 void override_plans(const PlanOverride& choices) { forced = choices; }

@@ -51,7 +51,7 @@ Plan choose_plan(const Layer& layer, const PlanRequest& request);
 struct Schedule {
   Plan steps, ahead;
   Index span;
-  double exposure_limit;
+  double exposure_limit, cycles;
 };
 Schedule choose_schedule(const Layer& layer, const PlanRequest& request);
 
@@ -59,11 +59,19 @@ Schedule choose_schedule(const Layer& layer, const PlanRequest& request);
 Layer input_part(const Layer& layer, Index span);
 Layer recurrent_part(const Layer& layer);
 
+// The kernels in narrow/ count pixels in 32 bits.
+constexpr Index kMostNarrowPixels = 1 << 29;
+
+// Whether they should run the layer, in place of that schedule, and on how many threads.
+bool prefers_narrow(const Layer& layer, Index lanes, const Schedule& schedule);
+Index narrow_threads(const Layer& layer, Index lanes, Index threads);
+
 // For tests and tuning: restricts the choice on this process. Zero leaves a choice free.
 struct PlanOverride {
   Index outputs[kAxes];
   int weights;  // 1 transforms them at each use, 2 keeps them.
   Index block_rows, chunk, history_rows, span;
+  int lanes;  // 1 holds channels in them, 2 pixels where the layer allows it.
 };
 void override_plans(const PlanOverride& choices);
 

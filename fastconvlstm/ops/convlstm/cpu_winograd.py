@@ -72,13 +72,13 @@ def backward(
     saved: Saved,
     incoming: ResultGradients,
     gradients: Gradients,
-) -> Any:
+) -> None:
     staged = _in_float32(gradients)
     input, weight_ih, weight_hh, bias, peephole, h_0, c_0 = staged
     if peephole is not None:
         batch, _, *map_size = operands.state_shape()
         peephole = peephole.new_empty(batch, len(peephole), *map_size)
-    plan = _kernels.backward(
+    _kernels.backward(
         *_describe(operands, options),
         as_array(saved.gates),
         (_flat(incoming.output, 3), _flat(incoming.h_n, 2), _flat(incoming.c_n, 2)),
@@ -98,7 +98,6 @@ def backward(
             peephole.sum(0) if gradients.peephole.dim() > 1 else peephole.flatten(2).sum((0, 2))
         )
     _copy_back(staged, gradients)
-    return plan
 
 
 def _flat(tensor: Tensor | None, leading_axes: int) -> Any:

@@ -2,12 +2,11 @@ from collections import namedtuple
 
 from fastconvlstm.ops.convlstm import cpu_winograd, passes
 
-Plan = namedtuple(
-    "Plan", "tile keep_weights block_rows chunk history_rows threads teams span ahead"
-)
+Plan = namedtuple("Plan", "tile keep_weights block_rows chunk threads span")
 
 
 def plan_of(operands, options):
-    """The plan on which the C++ kernels finish a forward pass."""
+    """The plan on which the C++ kernels finish a forward pass, or None with pixels in lanes."""
     results = passes.allocate_results(operands, options)
-    return Plan(*cpu_winograd.run_forward(operands, options, results, None))
+    plan = cpu_winograd.run_forward(operands, options, results, None)
+    return plan and Plan(*plan)

@@ -89,3 +89,21 @@ def test_one_sample_is_shared_among_many_threads_and_repeats_exactly(threads):
     torch.testing.assert_close(first, second, rtol=0, atol=0)
     for name, tensor in alone.items():
         assert (first[name] - tensor).norm() <= 5e-5 * tensor.norm(), name
+
+
+@pytest.mark.usefixtures("target")
+@pytest.mark.parametrize("seed", range(40))
+def test_random_calls_with_pixels_in_lanes(seed):
+    draw = random.Random(seed)
+    channels = {"in_channels": draw.choice((1, 3, 35)), "hidden_channels": draw.choice((1, 2, 9))}
+    case = random_case(2000 + seed, padding_mode="zeros", **channels)
+    kernels.override_plans(narrow=True)
+    torch.set_num_threads(draw.choice((1, 1, 2, 5)))
+    assert plan_of(*make_call(case, "cpu")) is None
+    check_case(case, "cpu")
+
+
+def test_a_narrow_layer_sums_its_gradients_over_many_blocks():
+    case = Case(steps=6, batch=2, in_channels=2, hidden_channels=1, map_size=(67, 70))
+    assert plan_of(*make_call(case, "cpu")) is None
+    check_case(case, "cpu")

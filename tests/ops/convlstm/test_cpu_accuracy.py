@@ -14,7 +14,8 @@ LARGE_MAP = {"batch": 2, "in_channels": 8, "hidden_channels": 16, "map_size": (2
 
 
 def outputs_per_tile(operands, options):
-    return math.prod(plan_of(operands, options).tile)
+    plan = plan_of(operands, options)
+    return math.prod(plan.tile) if plan else 1
 
 
 @pytest.mark.parametrize("kernel", [3, 5])
