@@ -33,6 +33,7 @@ constexpr double kStreamFromMemory = 6.9;
 constexpr double kVisitTile = 15;
 constexpr double kUpdateState = 100;
 constexpr double kPassOnSums = 80;
+constexpr double kNarrowMultiplyAdd = 0.62, kNarrowUpdateState = 120;
 constexpr double kGatherRow = 8, kVisitBlock = 300, kCopyWeight = 2;
 constexpr double kWorthAThread = 40000;  // Several times the cost of starting a parallel loop.
 
@@ -148,8 +149,10 @@ double size_blocks(const Layer& layer, const PlanRequest& request, const Product
   } else {
     prepare *= row_blocks;
   }
-  double per_tile = products.hidden_planes * (kGates * points * kTransformSums + kVisitTile) +
-                    products.planes * (points * kTransformData + kVisitTile / 4);
+  const double passes = plan.axis[0].points > 1 ? 1.5 : 1;  // The costs are those of two axes.
+  double per_tile =
+      products.hidden_planes * (kGates * points * kTransformSums * passes + kVisitTile) +
+      products.planes * (points * kTransformData * passes + kVisitTile / 4);
   if (request.weight_gradient) {
     per_tile += points * products.planes * (products.depth * kGradientMultiplyAdd + kTransformData);
     prepare += weights * kTransformWeightGradient * std::max(rows / 128.0, 1.0 / layer.steps);
@@ -222,9 +225,11 @@ void form_teams_and_waves(const Layer& layer, const PlanRequest& request, const 
 double narrow_cycles(const Layer& layer, Index lanes) {
   const double vectors = double(layer.batch) * ceil_div(layer.pixels, lanes);
   const double blocks = double(layer.batch) * ceil_div(layer.pixels, kBlockVectors * lanes);
-  const double depth = double(layer.hidden_channels + layer.in_channels) * layer.taps;
+  // Both kinds of kernel skip h while it is zero, which saves these about twice as much.
+  const double steps_with_hidden = layer.h_0.data ? 1 : 1 - 0.5 / layer.steps;
+  const double depth = (layer.hidden_channels * steps_with_hidden + layer.in_channels) * layer.taps;
   const double weights = depth * kGates * layer.hidden_channels;
-  return vectors * (weights * kMultiplyAdd + layer.hidden_channels * kUpdateState) +
+  return vectors * (weights * kNarrowMultiplyAdd + layer.hidden_channels * kNarrowUpdateState) +
          blocks * (depth * kGatherRow + kVisitBlock) + weights * kCopyWeight / layer.steps;
 }
 

@@ -79,6 +79,10 @@ class Backward {
     const auto grad_hidden = block.of(grad_hidden_), grad_cells = block.of(grad_cell_),
                grad_gates = block.of(grad_gates_), grad_peepholes = block.of(gradients_.peephole);
     for (Index channel = 0; channel < channels_; ++channel) {
+      grad_hidden.fetch_later(channel);
+      grad_cells.fetch_later(channel);
+      for (int gate = 0; gate < kGates; ++gate) grad_gates.fetch_later(gate * channels_ + channel);
+      grad_output.fetch_later(channel);
       Floats sums[kGates] = {};
       const auto row_of = [&](int gate) {
         return layer_.gates.position[gate] * channels_ + channel;
