@@ -6,6 +6,7 @@
 
 #include "convlstm/frame_gradient.h"
 #include "convlstm/gates.h"
+#include "convlstm/records.h"
 
 namespace fcl::FCL_TARGET {
 
@@ -94,25 +95,14 @@ class Backward {
     if (step == kNoStep) return old_hidden_.read(sample, pixels, frame_of(layer_.h_0, sample));
     with_gates(layer_.gates, false, [&](const auto gates) {
       for (Index plane = 0; plane < planes_; ++plane) {
-        const float* saved = incoming_.saved + engine_.saved_offset(step, sample, plane);
+        const Records<const float> saved(layer_, incoming_.saved, step, sample, plane);
         float* hiddens = old_hidden_.at(sample, plane);
         for (Index pixel = pixels.begin; pixel < pixels.end; ++pixel) {
-          const float* record = saved + pixel * kRecordFloats;
           store(hiddens + pixel * kLanes,
-                gates.hidden(load(record + kOutputGate * kLanes), load(record + kGates * kLanes)));
+                gates.hidden(saved.read(pixel, kOutputGate), saved.read(pixel, kSavedCell)));
         }
       }
     });
-  }
-
-  Elements<const float> old_cells_of(Index sample, Index plane) const {
-    static constexpr float kZeros[kLanes] = {};
-    if (const Index step = previous_step_[sample]; step != kNoStep) {
-      const float* saved = incoming_.saved + engine_.saved_offset(step, sample, plane);
-      return {saved + kGates * kLanes, kRecordFloats};
-    }
-    if (!layer_.c_0.data) return {kZeros, 0};
-    return {first_cell_.at(sample, plane), kLanes};
   }
 
   void transform_wave(Index step, Index wave) {
@@ -144,8 +134,12 @@ class Backward {
         from_outputs_.is_identity() ? grad_gates.row_stride() : kBlockFloats;
     engine_.tiling.for_each_tile(tiles, [&](Index, const Tile& tile) FCL_LAMBDA {
       const Index sample = engine_.sample_of(tile);
-      const float* const saved = incoming_.saved + engine_.saved_offset(step, sample, plane);
-      const Elements<const float> old_cells = old_cells_of(sample, plane);
+      const Index previous_step = previous_step_[sample];
+      const Records<const float> saved(layer_, incoming_.saved, step, sample, plane);
+      const Records<const float> previous(layer_,
+                                          previous_step == kNoStep ? nullptr : incoming_.saved,
+                                          previous_step, sample, plane);
+      const float* const first_cells = layer_.c_0.data ? first_cell_.at(sample, plane) : nullptr;
       const float* const grad_hiddens = grad_hidden_.at(sample, plane);
       float* const grad_cells = grad_cell_.at(sample, plane);
       float* const grad_convolved =
@@ -156,20 +150,21 @@ class Backward {
       if (engine_.tiling.overhangs(tile))
         __builtin_memset(outputs, 0, engine_.tiling.outputs() * kBlockFloats * sizeof(float));
       engine_.tiling.for_each_output(tile, [&](Index output, Index pixel) FCL_LAMBDA {
-        const float* record = saved + pixel * kRecordFloats;
         unroll<2>([&](auto) FCL_LAMBDA { next_row.fetch<kBlockLines>(); });
         const Index later = pixel + kPixelsAhead;
-        prefetch<Cache::kL1, kRecordLines>(address_of(saved, later * kRecordFloats));
-        prefetch<Cache::kL1>(address_of(old_cells.data, later * old_cells.stride));
+        saved.fetch<Cache::kL1>(later);
+        if (previous.exist()) previous.fetch<Cache::kL1>(later, kSavedCell);
         prefetch<Cache::kL1>(address_of(grad_hiddens, later * kLanes));
         prefetch<Cache::kL1>(address_of(grad_cells, later * kLanes));
         Floats values[kGates], peepholes[kPeepholes] = {};
-        unroll<kGates>([&](auto gate) FCL_LAMBDA { values[gate] = load(record + gate * kLanes); });
+        unroll<kGates>([&](auto gate) FCL_LAMBDA { values[gate] = saved.read(pixel, gate); });
         if (gates.has_peepholes()) engine_.load_peepholes(plane, pixel, peepholes);
         Floats grad_cell = load(grad_cells + pixel * kLanes);
-        gates.differentiate(values, load(old_cells.data + pixel * old_cells.stride),
-                            load(record + kGates * kLanes), load(grad_hiddens + pixel * kLanes),
-                            grad_cell, peepholes);
+        const Floats old_cell = previous.exist() ? previous.read(pixel, kSavedCell)
+                                : first_cells    ? load(first_cells + pixel * kLanes)
+                                                 : Floats{};
+        gates.differentiate(values, old_cell, saved.read(pixel, kSavedCell),
+                            load(grad_hiddens + pixel * kLanes), grad_cell, peepholes);
         store(grad_cells + pixel * kLanes, grad_cell);
         unroll<kGates>([&](auto gate) FCL_LAMBDA {
           store(outputs + output * output_stride + gate * kLanes, values[gate]);

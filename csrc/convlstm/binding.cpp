@@ -4,6 +4,7 @@
 
 #include <pybind11/stl.h>
 
+#include <algorithm>
 #include <array>
 #include <vector>
 
@@ -114,13 +115,11 @@ Layer read_layer(const Description& description, const py::tuple& operands) {
   return layer;
 }
 
-// The saved values are followed by the forward pass's exposure.
 template <class T>
-View<T, 1> saved_view(const Layer& layer, py::handle array, Index lanes) {
-  const Index planes = (layer.hidden_channels + lanes - 1) / lanes;
+View<T, 1> saved_view(const Layer& layer, py::handle array) {
   const Index values =
-      product({layer.steps, layer.batch, planes, layer.pixels, kSavedValues, lanes});
-  return dense(optional_view<T>(array, "saved", {values + 1}), "saved");
+      product({layer.steps, layer.batch, layer.hidden_channels, layer.pixels, kSavedValues});
+  return dense(optional_view<T>(array, "saved", {values + kSavedNotes}), "saved");
 }
 
 // The fresh arrays that we fill are dense, though perhaps with their axes in another order.
@@ -147,7 +146,7 @@ py::object forward(const Description& description, const py::tuple& operands,
                    const py::tuple& outputs, py::handle saved_array, Index threads) {
   const ConvLstmKernels& kernels = active_convlstm_kernels();
   const Layer layer = read_layer(description, operands);
-  const auto saved = on_huge_pages(saved_view<float>(layer, saved_array, kernels.lanes));
+  const auto saved = on_huge_pages(saved_view<float>(layer, saved_array));
   const Results results{
       on_huge_pages(sequence_view<float>(layer, outputs[0], "output", layer.hidden_channels)),
       on_huge_pages(state_view<float>(layer, outputs[1], "h_n")),
@@ -158,7 +157,11 @@ py::object forward(const Description& description, const py::tuple& operands,
     const py::gil_scoped_release unlocked;
     outcome = kernels.forward(layer, results, threads);
   }
-  if (saved.data) saved.data[saved.size[0] - 1] = static_cast<float>(outcome.exposure);
+  if (saved.data) {
+    float* const notes = saved.data + saved.size[0] - kSavedNotes;
+    std::fill_n(notes, kSavedNotes, 0.0f);
+    notes[0] = static_cast<float>(outcome.exposure);
+  }
   return describe(outcome);
 }
 
@@ -190,7 +193,7 @@ void backward(const Description& description, const py::tuple& operands, py::han
               const py::tuple& grad_results, const py::tuple& grad_operands, Index threads) {
   const ConvLstmKernels& kernels = active_convlstm_kernels();
   const Layer layer = read_layer(description, operands);
-  const auto saved = saved_view<const float>(layer, saved_array, kernels.lanes);
+  const auto saved = saved_view<const float>(layer, saved_array);
   if (!saved.data) throw py::value_error("saved: expected an array, got None");
   const ResultGradients incoming{
       sequence_view<const float>(layer, grad_results[0], "grad_output", layer.hidden_channels),
@@ -199,14 +202,14 @@ void backward(const Description& description, const py::tuple& operands, py::han
   const Gradients gradients = read_gradients(layer, grad_operands);
   at_least_one(threads, "threads");
   const py::gil_scoped_release unlocked;
-  kernels.backward(layer, incoming, gradients, saved.data[saved.size[0] - 1], threads);
+  kernels.backward(layer, incoming, gradients, saved.data[saved.size[0] - kSavedNotes], threads);
 }
 
 }  // namespace
 
 void bind_convlstm(py::module_ module) {
-  module.def("lanes", [] { return active_convlstm_kernels().lanes; });
   module.attr("saved_values") = kSavedValues;
+  module.attr("saved_notes") = kSavedNotes;
   module.def("forward", forward);
   module.def("backward", backward);
   bind_gate_kernels(module);

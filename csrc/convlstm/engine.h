@@ -8,10 +8,6 @@
 
 namespace fcl::FCL_TARGET {
 
-// What is saved for one plane at one pixel.
-constexpr Index kRecordFloats = kSavedValues * kLanes;
-constexpr int kRecordLines = ceil_div(kRecordFloats * sizeof(float), 64);
-
 constexpr Index kPixelsAhead = 12;  // For prefetching: about two tiles further along the line.
 
 // One worker's scratch memory.
@@ -77,11 +73,6 @@ class Engine {
   Index active_tiles() const { return active_samples_ * plan.tiles; }
 
   Index sample_of(const Tile& tile) const { return samples_[tile.slot]; }
-
-  // Where the values of a plane at its first pixel are saved.
-  Index saved_offset(Index step, Index sample, Index plane) const {
-    return ((step * layer.batch + sample) * hidden_planes + plane) * layer.pixels * kRecordFloats;
-  }
 
   FCL_INLINE void load_peepholes(Index plane, Index pixel, Floats (&values)[kPeepholes]) const {
     unroll<kPeepholes>([&](auto gate) FCL_LAMBDA {

@@ -3,6 +3,7 @@
 
 #include "convlstm/gates.h"
 #include "convlstm/input_ahead.h"
+#include "convlstm/records.h"
 
 namespace fcl::FCL_TARGET {
 
@@ -101,16 +102,13 @@ class Forward {
       const Index sample = engine_.sample_of(tile);
       float* const cells = cell_.at(sample, plane);
       float* const hiddens = hidden_.at(current_[sample] ^ 1, plane);
-      float* const saved =
-          results_.saved ? results_.saved + engine_.saved_offset(step, sample, plane) : nullptr;
+      const Records<float> saved(layer_, results_.saved, step, sample, plane);
       const float* const convolved =
           is_convolved_ ? convolved_.at(first_convolved + sample, plane) : nullptr;
       for_each_pixel([&](Index pixel, const float* sums) FCL_LAMBDA {
         prefetch<Cache::kL1>(address_of(cells, (pixel + kPixelsAhead) * kLanes));
         prefetch<Cache::kL1>(address_of(hiddens, (pixel + kPixelsAhead) * kLanes));
-        if (saved)
-          prefetch<Cache::kL2, kRecordLines>(
-              address_of(saved, (pixel + kPixelsAhead) * kRecordFloats));
+        if (saved.exist()) saved.fetch<Cache::kL2>(pixel + kPixelsAhead);
         Floats values[kGates], peepholes[kPeepholes] = {};
         unroll<kGates>([&](auto gate) FCL_LAMBDA {
           values[gate] = load(sums + gate * kLanes) + bias[gate];
@@ -121,12 +119,7 @@ class Forward {
         gates.update_cell(values, cell, peepholes);
         store(cells + pixel * kLanes, cell);
         store(hiddens + pixel * kLanes, values[kOutputGate]);
-        if (saved) {
-          float* record = saved + pixel * kRecordFloats;
-          unroll<kGates>([&](auto gate)
-                             FCL_LAMBDA { store(record + gate * kLanes, values[gate]); });
-          store(record + kGates * kLanes, cell);
-        }
+        if (saved.exist()) saved.write(pixel, values, cell);
       });
       // In a loop of its own, the cell's activation does not wait for the gates' long latencies.
       engine_.tiling.for_each_output(tile, [&](Index, Index pixel) FCL_LAMBDA {

@@ -44,6 +44,6 @@ void backward(const Layer& layer, const ResultGradients& incoming, const Gradien
 
 extern const ConvLstmKernels convlstm_kernels;
 const ConvLstmKernels convlstm_kernels = {
-    kLanes, forward, backward, {forward_gates, backward_gates}, {forward_gates, backward_gates}};
+    forward, backward, {forward_gates, backward_gates}, {forward_gates, backward_gates}};
 
 }  // namespace fcl::FCL_TARGET

@@ -15,7 +15,6 @@ struct Outcome {
 };
 
 struct ConvLstmKernels {
-  Index lanes;
   Outcome (*forward)(const Layer&, const Results&, Index threads);
   void (*backward)(const Layer&, const ResultGradients&, const Gradients&, double exposure,
                    Index threads);

@@ -33,7 +33,7 @@ constexpr double kStreamFromMemory = 6.9;
 constexpr double kVisitTile = 15;
 constexpr double kUpdateState = 100;
 constexpr double kPassOnSums = 80;
-constexpr double kNarrowMultiplyAdd = 0.62, kNarrowUpdateState = 120;
+constexpr double kNarrowMultiplyAdd = 0.62, kNarrowUpdateState = 135;
 constexpr double kGatherRow = 8, kVisitBlock = 300, kCopyWeight = 2;
 constexpr double kWorthAThread = 40000;  // Several times the cost of starting a parallel loop.
 

@@ -14,7 +14,9 @@ enum class PaddingMode { kZeros, kReflect, kReplicate, kCircular };
 
 // The kernels' own order of the gates. The saved cell state follows them.
 enum Gate { kInputGate, kForgetGate, kCandidate, kOutputGate, kGates };
-constexpr int kSavedValues = kGates + 1;
+constexpr int kSavedCell = kGates, kSavedValues = kGates + 1;
+// After the saved values: the exposure, and zeros up to the widest vector.
+constexpr int kSavedNotes = 16;
 constexpr int kPeepholes = 3;
 
 struct GateOptions {
@@ -46,7 +48,7 @@ struct Layer {
 struct Results {
   View<float, 4> output;    // (T, B, C, pixels)
   View<float, 3> h_n, c_n;  // (B, C, pixels)
-  float* saved;             // (T, B, planes, pixels, kSavedValues, lanes), or null
+  float* saved;             // T * B * C * pixels * kSavedValues, or null
 };
 
 struct ResultGradients {

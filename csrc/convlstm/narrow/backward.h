@@ -73,7 +73,7 @@ class Backward {
     const auto old_cell =
         previous_step == kNoStep
             ? block.of(layer_.c_0)
-            : block.saved(layer_, incoming_.saved, previous_step).part(kGates, kSavedValues);
+            : block.saved(layer_, incoming_.saved, previous_step).part(kSavedCell, kSavedValues);
     const auto peephole = block.of(frame_of(layer_.peephole)),
                grad_output = block.of(incoming_.output, step);
     const auto grad_hidden = block.of(grad_hidden_), grad_cells = block.of(grad_cell_),
@@ -96,7 +96,7 @@ class Backward {
         for (int gate = 0; gates.has_peepholes() && gate < kPeepholes; ++gate) {
           peepholes[gate] = read(peephole, gate);
         }
-        gates.differentiate(values, read(old_cell), read(saved, kGates),
+        gates.differentiate(values, read(old_cell), read(saved, kSavedCell),
                             read(grad_hidden) + read(grad_output), grad_cell, peepholes);
         grad_cells.write(channel, vector, grad_cell);
         unroll<kGates>([&](auto gate) FCL_LAMBDA {
@@ -151,7 +151,7 @@ class Backward {
       for (Index channel = 0; channel < channels_; ++channel) {
         for (Index vector = 0; vector < block.vectors(); ++vector) {
           const Floats output_gate = saved.read(kOutputGate * channels_ + channel, vector);
-          const Floats cell = saved.read(kGates * channels_ + channel, vector);
+          const Floats cell = saved.read(kSavedCell * channels_ + channel, vector);
           hidden.write(channel, vector, gates.hidden(output_gate, cell));
         }
       }

@@ -118,7 +118,7 @@ class Forward {
         unroll<kGates>([&](auto gate) FCL_LAMBDA {
           saved.write(gate * channels_ + channel, vector, values[gate]);
         });
-        saved.write(kGates * channels_ + channel, vector, cell);
+        saved.write(kSavedCell * channels_ + channel, vector, cell);
         output_gates[vector] = values[kOutputGate];
         cells[vector] = cell;
       }

@@ -30,11 +30,9 @@ STAGING_FLOATS = 4 << 20
 
 
 def allocate_saved(operands: Operands, options: Options) -> Saved:
-    """One flat buffer: the gates and c in whole vectors of channels, and one number more."""
-    batch, hidden_channels, *map_size = operands.state_shape()
-    lanes = _kernels.lanes()
-    channels = (hidden_channels + lanes - 1) // lanes * lanes
-    size = options.steps * batch * channels * math.prod(map_size) * _kernels.saved_values + 1
+    """One flat buffer: the gates and c, in the kernels' own order, and a few notes."""
+    values = options.steps * math.prod(operands.state_shape()) * _kernels.saved_values
+    size = values + _kernels.saved_notes
     new_empty = operands.weight_hh.new_empty
     return Saved(new_empty(size, dtype=torch.float32), new_empty(0), new_empty(0))
 
