@@ -3,6 +3,7 @@
 
 #include <string>
 
+#include "common/dlpack.h"
 #include "common/runtime.h"
 
 namespace py = pybind11;
@@ -10,7 +11,6 @@ namespace py = pybind11;
 namespace fcl {
 
 void bind_convlstm(py::module_ module);
-void bind_dlpack(py::module_ module);
 void bind_tree_crf(py::module_ module);
 
 namespace {
@@ -43,7 +43,7 @@ PYBIND11_MODULE(_native, module) {
     fcl::set_parallel_for(reinterpret_cast<fcl::ParallelFor>(address));
   });
 
-  fcl::bind_dlpack(module);
+  module.def("set_framework", fcl::set_framework);
   fcl::bind_convlstm(module.def_submodule("convlstm"));
   fcl::bind_tree_crf(module.def_submodule("tree_crf"));
 }

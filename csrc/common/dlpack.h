@@ -1,4 +1,4 @@
-// The parts of DLPack, the format in which torch hands over tensors, that we read.
+// The parts of DLPack, through which torch describes its tensors, that we read.
 #pragma once
 
 #include <pybind11/pybind11.h>
@@ -7,7 +7,25 @@
 
 namespace fcl {
 
-// DLPack's DLTensor, with which a capsule's contents begin.
+struct DataType {
+  std::uint8_t code, bits;
+  const char* name;  // Torch's.
+};
+
+template <class T>
+constexpr DataType kTypeOf = T::kIsNotSupported;
+template <>
+inline constexpr DataType kTypeOf<float>{2, 32, "float32"};
+template <>
+inline constexpr DataType kTypeOf<double>{2, 64, "float64"};
+template <>
+inline constexpr DataType kTypeOf<std::uint16_t>{4, 16, "bfloat16"};
+template <>
+inline constexpr DataType kTypeOf<std::int64_t>{0, 64, "int64"};
+template <>
+inline constexpr DataType kTypeOf<std::uint8_t>{6, 8, "bool"};
+
+// DLPack's DLTensor. Its pointers last only while the tensor stays as it is.
 struct Exported {
   void* data;
   std::int32_t device_type;
@@ -17,21 +35,27 @@ struct Exported {
   std::uint8_t bits;
   std::uint16_t lanes;
   const std::int64_t* shape;
-  const std::int64_t* strides;  // In elements. Null means row-major.
+  const std::int64_t* strides;  // In elements.
   std::uint64_t byte_offset;
+
+  bool is_on_cpu() const {
+    constexpr int cpu = 1, pinned_cpu = 3;
+    return device_type == cpu || device_type == pinned_cpu;
+  }
+  bool holds(DataType type) const {
+    return type_code == type.code && bits == type.bits && lanes == 1;
+  }
+  void* first_element() const { return static_cast<char*>(data) + byte_offset; }
 };
 
-enum DeviceType { kCpu = 1, kPinnedCpu = 3 };
-enum TypeCode { kInt = 0, kUInt = 1, kFloat = 2, kBool = 6 };
+// copy(tensor, dtype's name) must give a dense copy. DLPack cannot show a lazy negation, which is
+// why is_negated(tensor) is asked.
+void set_framework(pybind11::object tensor_type, pybind11::object is_negated,
+                   pybind11::object copy);
 
-inline const Exported& open_capsule(pybind11::handle capsule) {
-  const void* pointer = PyCapsule_GetPointer(capsule.ptr(), "dltensor");
-  if (pointer == nullptr) throw pybind11::error_already_set();
-  return *static_cast<const Exported*>(pointer);
-}
+Exported describe(pybind11::handle tensor, const char* name);
 
-inline bool is_on_cpu(const Exported& tensor) {
-  return tensor.device_type == kCpu || tensor.device_type == kPinnedCpu;
-}
+// Whether the tensor's values lie, as this type and aligned, in the CPU's memory.
+bool is_usable(pybind11::handle tensor, const Exported& description, DataType type);
 
 }  // namespace fcl

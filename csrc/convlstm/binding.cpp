@@ -1,12 +1,10 @@
-// Binds the ConvLSTM kernels. Arrays come as tuples in the order of problem.py's fields, with their
-// map or kernel axes flattened.
+// Binds the ConvLSTM kernels. Tensors come as tuples in the order of problem.py's fields.
 #include "convlstm/binding.h"
 
 #include <pybind11/stl.h>
 
 #include <algorithm>
 #include <array>
-#include <vector>
 
 #include "common/runtime.h"
 #include "common/workspace.h"
@@ -32,10 +30,8 @@ const ConvLstmKernels& active_convlstm_kernels() {
 
 namespace {
 
-// Steps, batch, map, kernel, activation, gate activation, gate order, padding mode, reverse,
-// frugal.
-using Description = std::tuple<Index, Index, std::vector<Index>, std::vector<Index>, int, int,
-                               std::string, int, bool, bool>;
+// Steps, activation, gate activation, gate order, padding mode, reverse, frugal.
+using Description = std::tuple<Index, int, int, std::string, int, bool, bool>;
 
 Index product(std::initializer_list<Index> sizes) {
   Index total = 1;
@@ -45,11 +41,12 @@ Index product(std::initializer_list<Index> sizes) {
   return total;
 }
 
-Index fill_axes(const std::vector<Index>& sizes, Index (&axes)[kAxes], const char* name) {
-  const Index missing = kAxes - static_cast<Index>(sizes.size());
-  if (missing < 0) throw py::value_error(std::string(name) + ": expected at most 3 axes");
+// Takes the sizes of the tensor's axes from `first_axis` on, and returns their product.
+Index fill_axes(const Exported& tensor, int first_axis, Index (&axes)[kAxes], const char* name) {
+  const int missing = kAxes - (tensor.rank - first_axis);
+  if (missing < 0 || missing >= kAxes) refuse(name, "1 to 3 axes", std::to_string(kAxes - missing));
   for (int axis = 0; axis < kAxes; ++axis) {
-    axes[axis] = axis < missing ? 1 : at_least_one(sizes[axis - missing], name);
+    axes[axis] = axis < missing ? 1 : at_least_one(tensor.shape[first_axis + axis - missing], name);
   }
   return product({axes[0], axes[1], axes[2]});
 }
@@ -64,64 +61,6 @@ void check_padding(const Layer& layer) {
   }
 }
 
-template <class T>
-View<T, 3> state_view(const Layer& layer, py::handle array, const char* name) {
-  return optional_view<T>(array, name, {layer.batch, layer.hidden_channels, layer.pixels});
-}
-
-template <class T>
-View<T, 4> sequence_view(const Layer& layer, py::handle array, const char* name, Index channels) {
-  return optional_view<T>(array, name, {layer.steps, layer.batch, channels, layer.pixels});
-}
-
-Layer read_layer(const Description& description, const py::tuple& operands) {
-  const auto& [steps, batch, map, kernel, activation, gate_activation, order, padding_mode, reverse,
-               frugal] = description;
-  Layer layer{};
-  layer.steps = at_least_one(steps, "steps");
-  layer.batch = at_least_one(batch, "batch");
-  layer.pixels = fill_axes(map, layer.map, "map");
-  layer.taps = fill_axes(kernel, layer.kernel, "kernel_size");
-  layer.gates = gate_options(activation, gate_activation, order);
-  layer.padding_mode = PaddingMode(padding_mode);
-  layer.reverse = reverse;
-  layer.frugal = frugal;
-  check_padding(layer);
-
-  const Index channels = at_least_one(
-      view<const float>(operands[2], "weight_hh", {kAnySize, kAnySize, kAnySize}).size[1],
-      "hidden_channels");
-  layer.hidden_channels = channels;
-  layer.weight_hh =
-      view<const float>(operands[2], "weight_hh", {kGates * channels, channels, layer.taps});
-  layer.weight_ih = optional_view<const float>(operands[1], "weight_ih",
-                                               {kGates * channels, kAnySize, layer.taps});
-  if (layer.weight_ih.data) {
-    layer.in_channels = at_least_one(layer.weight_ih.size[1], "in_channels");
-    layer.input =
-        view<const float>(operands[0], "input", {steps, batch, layer.in_channels, layer.pixels});
-  } else {
-    layer.convolved_input =
-        sequence_view<const float>(layer, operands[0], "input", kGates * channels);
-  }
-  layer.bias = optional_view<const float>(operands[3], "bias", {kGates * channels});
-  layer.peephole =
-      optional_view<const float>(operands[4], "peephole", {kPeepholes * channels, layer.pixels});
-  layer.h_0 = state_view<const float>(layer, operands[5], "h_0");
-  layer.c_0 = state_view<const float>(layer, operands[6], "c_0");
-  layer.mask = optional_view<const std::uint8_t>(operands[7], "mask", {steps, batch});
-  // Expanded arrays can claim any size, and the kernels' own sizes are within this product.
-  product({batch, layer.pixels, layer.taps, kGates * channels + layer.in_channels, 1 << 16});
-  return layer;
-}
-
-template <class T>
-View<T, 1> saved_view(const Layer& layer, py::handle array) {
-  const Index values =
-      product({layer.steps, layer.batch, layer.hidden_channels, layer.pixels, kSavedValues});
-  return dense(optional_view<T>(array, "saved", {values + kSavedNotes}), "saved");
-}
-
 // The fresh arrays that we fill are dense, though perhaps with their axes in another order.
 template <int Rank>
 View<float, Rank> on_huge_pages(const View<float, Rank>& array) {
@@ -133,8 +72,128 @@ View<float, Rank> on_huge_pages(const View<float, Rank>& array) {
   return array;
 }
 
+// Views a call's tensors, which must all fit its operands.
+class Call {
+ public:
+  Call(const Description& description, const py::tuple& operands) {
+    const auto& [steps, activation, gate_activation, order, padding_mode, reverse, frugal] =
+        description;
+    layer.steps = at_least_one(steps, "steps");
+    layer.gates = gate_options(activation, gate_activation, order);
+    layer.padding_mode = PaddingMode(padding_mode);
+    layer.reverse = reverse;
+    layer.frugal = frugal;
+    read_sizes(operands);
+    read_operands(operands);
+    check_padding(layer);
+    // Expanded tensors can claim any size, and the kernels' own sizes are within this product.
+    product({layer.batch, layer.pixels, layer.taps, gate_channels() + layer.in_channels, 1 << 16});
+  }
+
+  Layer layer{};
+
+  template <class T>
+  View<T, 1> saved(py::handle tensor) {
+    const Index values =
+        product({layer.steps, layer.batch, layer.hidden_channels, layer.pixels, kSavedValues});
+    return dense(tensors_.optional_view<T>(tensor, "saved", {values + kSavedNotes}), "saved");
+  }
+
+  Results results(const py::tuple& tensors, float* saved) {
+    return {on_huge_pages(sequence<float>(tensors[0], "output", layer.hidden_channels)),
+            on_huge_pages(state<float>(tensors[1], "h_n")),
+            on_huge_pages(state<float>(tensors[2], "c_n")), saved};
+  }
+
+  ResultGradients incoming(const py::tuple& tensors, const float* saved) {
+    return {sequence<const float>(tensors[0], "grad_output", layer.hidden_channels),
+            state<const float>(tensors[1], "grad_h_n"), state<const float>(tensors[2], "grad_c_n"),
+            saved};
+  }
+
+  Gradients gradients(const py::tuple& tensors) {
+    const auto dense_weight = [&](py::handle tensor, const char* name, Index columns) {
+      return on_huge_pages(dense(weight<float>(tensor, name, columns), name));
+    };
+    Gradients result{};
+    if (layer.input.data) {
+      result.input = on_huge_pages(sequence<float>(tensors[0], "grad_input", layer.in_channels));
+      result.weight_ih = dense_weight(tensors[1], "grad_weight_ih", layer.in_channels);
+    } else {
+      result.convolved_input =
+          on_huge_pages(sequence<float>(tensors[0], "grad_input", gate_channels()));
+    }
+    result.weight_hh = dense_weight(tensors[2], "grad_weight_hh", layer.hidden_channels);
+    result.bias = tensors_.optional_view<float>(tensors[3], "grad_bias", {gate_channels()});
+    result.peephole = tensors_.optional_view<float>(
+        tensors[4], "grad_peephole",
+        {layer.batch, kPeepholes * layer.hidden_channels, layer.pixels});
+    result.h_0 = on_huge_pages(state<float>(tensors[5], "grad_h_0"));
+    result.c_0 = on_huge_pages(state<float>(tensors[6], "grad_c_0"));
+    return result;
+  }
+
+ private:
+  enum Operand { kInput, kWeightIh, kWeightHh, kBias, kPeephole, kH0, kC0, kMask };
+
+  Index gate_channels() const { return product({kGates, layer.hidden_channels}); }
+
+  template <class T>
+  View<T, 3> state(py::handle tensor, const char* name) {
+    return tensors_.optional_view<T>(tensor, name,
+                                     {layer.batch, layer.hidden_channels, layer.pixels});
+  }
+  template <class T>
+  View<T, 4> sequence(py::handle tensor, const char* name, Index channels) {
+    return tensors_.optional_view<T>(tensor, name,
+                                     {layer.steps, layer.batch, channels, layer.pixels});
+  }
+  template <class T>
+  View<T, 3> weight(py::handle tensor, const char* name, Index columns) {
+    return tensors_.optional_view<T>(tensor, name, {gate_channels(), columns, layer.taps});
+  }
+
+  void read_sizes(const py::tuple& operands) {
+    const Exported weight_hh = describe(operands[kWeightHh], "weight_hh");
+    layer.taps = fill_axes(weight_hh, 2, layer.kernel, "kernel_size");
+    layer.hidden_channels = at_least_one(weight_hh.shape[1], "hidden_channels");
+    const bool has_input = !operands[kInput].is_none();
+    const Exported maps = describe(operands[has_input                 ? kInput
+                                            : operands[kH0].is_none() ? kC0
+                                                                      : kH0],
+                                   "input");
+    layer.pixels = fill_axes(maps, 2 + has_input, layer.map, "map");
+    layer.batch = at_least_one(maps.shape[has_input], "batch");
+  }
+
+  void read_operands(const py::tuple& operands) {
+    layer.weight_hh = weight<const float>(operands[kWeightHh], "weight_hh", layer.hidden_channels);
+    layer.weight_ih = weight<const float>(operands[kWeightIh], "weight_ih", kAnySize);
+    if (layer.weight_ih.data) {
+      layer.in_channels = at_least_one(layer.weight_ih.size[1], "in_channels");
+      layer.input = sequence<const float>(operands[kInput], "input", layer.in_channels);
+      if (!layer.input.data) refuse("input", "a tensor", "None");
+    } else {
+      layer.convolved_input = sequence<const float>(operands[kInput], "input", gate_channels());
+    }
+    layer.bias = tensors_.optional_view<const float>(operands[kBias], "bias", {gate_channels()});
+    layer.h_0 = state<const float>(operands[kH0], "h_0");
+    layer.c_0 = state<const float>(operands[kC0], "c_0");
+    layer.mask = tensors_.optional_view<const std::uint8_t>(operands[kMask], "mask",
+                                                            {layer.steps, layer.batch});
+
+    const py::handle peephole = operands[kPeephole];
+    const bool per_channel = !peephole.is_none() && describe(peephole, "peephole").rank == 1;
+    layer.peephole = tensors_.optional_view<const float>(
+        peephole, "peephole", {kPeepholes * layer.hidden_channels, per_channel ? 1 : layer.pixels});
+    if (per_channel) layer.peephole.stride[1] = 0;
+  }
+
+  Tensors tensors_;
+};
+
 // For tests and tuning.
-py::object describe(const Outcome& outcome) {
+py::object summarise(const Outcome& outcome) {
   if (outcome.exposure == kRanNarrow) return py::none();
   const Plan& plan = outcome.schedule.steps;
   return py::make_tuple(
@@ -143,66 +202,35 @@ py::object describe(const Outcome& outcome) {
 }
 
 py::object forward(const Description& description, const py::tuple& operands,
-                   const py::tuple& outputs, py::handle saved_array, Index threads) {
-  const ConvLstmKernels& kernels = active_convlstm_kernels();
-  const Layer layer = read_layer(description, operands);
-  const auto saved = on_huge_pages(saved_view<float>(layer, saved_array));
-  const Results results{
-      on_huge_pages(sequence_view<float>(layer, outputs[0], "output", layer.hidden_channels)),
-      on_huge_pages(state_view<float>(layer, outputs[1], "h_n")),
-      on_huge_pages(state_view<float>(layer, outputs[2], "c_n")), saved.data};
+                   const py::tuple& outputs, py::handle saved_tensor, Index threads) {
+  Call call(description, operands);
+  const auto saved = on_huge_pages(call.saved<float>(saved_tensor));
+  const Results results = call.results(outputs, saved.data);
   at_least_one(threads, "threads");
   Outcome outcome;
   {
     const py::gil_scoped_release unlocked;
-    outcome = kernels.forward(layer, results, threads);
+    outcome = active_convlstm_kernels().forward(call.layer, results, threads);
   }
   if (saved.data) {
     float* const notes = saved.data + saved.size[0] - kSavedNotes;
     std::fill_n(notes, kSavedNotes, 0.0f);
     notes[0] = static_cast<float>(outcome.exposure);
   }
-  return describe(outcome);
+  return summarise(outcome);
 }
 
-Gradients read_gradients(const Layer& layer, const py::tuple& arrays) {
-  const Index channels = layer.hidden_channels, gate_channels = kGates * channels;
-  const auto weight = [&](py::handle array, const char* name, Index columns) {
-    return on_huge_pages(
-        dense(optional_view<float>(array, name, {gate_channels, columns, layer.taps}), name));
-  };
-  Gradients gradients{};
-  if (layer.input.data) {
-    gradients.input =
-        on_huge_pages(sequence_view<float>(layer, arrays[0], "grad_input", layer.in_channels));
-    gradients.weight_ih = weight(arrays[1], "grad_weight_ih", layer.in_channels);
-  } else {
-    gradients.convolved_input =
-        on_huge_pages(sequence_view<float>(layer, arrays[0], "grad_input", gate_channels));
-  }
-  gradients.weight_hh = weight(arrays[2], "grad_weight_hh", channels);
-  gradients.bias = optional_view<float>(arrays[3], "grad_bias", {gate_channels});
-  gradients.peephole = optional_view<float>(arrays[4], "grad_peephole",
-                                            {layer.batch, kPeepholes * channels, layer.pixels});
-  gradients.h_0 = on_huge_pages(state_view<float>(layer, arrays[5], "grad_h_0"));
-  gradients.c_0 = on_huge_pages(state_view<float>(layer, arrays[6], "grad_c_0"));
-  return gradients;
-}
-
-void backward(const Description& description, const py::tuple& operands, py::handle saved_array,
+void backward(const Description& description, const py::tuple& operands, py::handle saved_tensor,
               const py::tuple& grad_results, const py::tuple& grad_operands, Index threads) {
-  const ConvLstmKernels& kernels = active_convlstm_kernels();
-  const Layer layer = read_layer(description, operands);
-  const auto saved = saved_view<const float>(layer, saved_array);
-  if (!saved.data) throw py::value_error("saved: expected an array, got None");
-  const ResultGradients incoming{
-      sequence_view<const float>(layer, grad_results[0], "grad_output", layer.hidden_channels),
-      state_view<const float>(layer, grad_results[1], "grad_h_n"),
-      state_view<const float>(layer, grad_results[2], "grad_c_n"), saved.data};
-  const Gradients gradients = read_gradients(layer, grad_operands);
+  Call call(description, operands);
+  const auto saved = call.saved<const float>(saved_tensor);
+  if (!saved.data) refuse("saved", "a tensor", "None");
+  const ResultGradients incoming = call.incoming(grad_results, saved.data);
+  const Gradients gradients = call.gradients(grad_operands);
   at_least_one(threads, "threads");
   const py::gil_scoped_release unlocked;
-  kernels.backward(layer, incoming, gradients, saved.data[saved.size[0] - kSavedNotes], threads);
+  active_convlstm_kernels().backward(call.layer, incoming, gradients,
+                                     saved.data[saved.size[0] - kSavedNotes], threads);
 }
 
 }  // namespace

@@ -3,7 +3,7 @@
 
 #include <string_view>
 
-#include "common/arrays.h"
+#include "common/tensors.h"
 #include "convlstm/kernels.h"
 
 namespace fcl {

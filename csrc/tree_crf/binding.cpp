@@ -1,12 +1,12 @@
 // Checks the arrays of a tree-CRF call and runs the active target's kernel on them.
 //
-// Every function takes the fields of problem.py's Problem as a list of capsules, fills the ones
+// Every function takes the fields of problem.py's Problem as a tuple, fills the ones
 // after it, and returns False if a parent, a count or a label is out of range.
 #include <algorithm>
 #include <numeric>
 
 #include "common/runtime.h"
-#include "tree_crf/capsules.h"
+#include "tree_crf/dense_tensors.h"
 #include "tree_crf/planner.h"
 
 namespace py = pybind11;
@@ -37,11 +37,11 @@ const Kernels<T>& active_kernels() {
 constexpr Index kMostThreads = 4096;
 
 template <class T>
-class Request : public Capsules {
+class Request : public DenseTensors {
  public:
   using Scalar = T;
 
-  explicit Request(const py::list& problem) {
+  explicit Request(const py::tuple& problem) {
     const py::object emissions = problem[0], transitions = problem[1], start = problem[2];
     const py::object parents = problem[3];
     const Index batch = structure.batch = size_of(emissions, 0);
@@ -54,27 +54,26 @@ class Request : public Capsules {
     structure.start_per_node = rank(start) == 2;
     structure.own_trees = rank(parents) == 2;
     structure.parents = data<const Index>(parents, "parents", {batch, nodes}, 1);
-    structure.mask = reinterpret_cast<const std::uint8_t*>(
-        optional_data<const bool>(problem[4], "mask", {batch, nodes}));
+    structure.mask = optional_data<const std::uint8_t>(problem[4], "mask", {batch, nodes});
     structure.num_labels = optional_data<const Index>(problem[5], "num_labels", {nodes});
     structure.labels = optional_data<const Index>(problem[6], "labels", {batch, nodes});
   }
 
   template <class Value>
-  Value* like_emissions(py::handle capsule, const char* name) {
-    return data<Value>(capsule, name, {structure.batch, structure.nodes, structure.label_count});
+  Value* like_emissions(py::handle tensor, const char* name) {
+    return data<Value>(tensor, name, {structure.batch, structure.nodes, structure.label_count});
   }
 
   // Returns an array that a kernel will fill.
   template <class Value>
-  Value* output(Value* array, py::handle capsule) const {
+  Value* output(Value* array, py::handle tensor) const {
     Index size = sizeof(Value);
-    for (int axis = 0; array && axis < rank(capsule); ++axis) size *= size_of(capsule, axis);
+    for (int axis = 0; array && axis < rank(tensor); ++axis) size *= size_of(tensor, axis);
     if (array) advise_huge_pages(array, size);
     return array;
   }
 
-  Scores<T> gradients(const py::list& arrays) {
+  Scores<T> gradients(const py::tuple& arrays) {
     const Index batch = structure.batch, nodes = structure.nodes, size = structure.label_count;
     const py::object emissions = arrays[0], transitions = arrays[1], start = arrays[2];
     const Sizes tables[] = {{size, size}, {nodes, size, size}, {batch, nodes, size, size}};
@@ -104,8 +103,9 @@ class Request : public Capsules {
 };
 
 template <class Body>
-bool with_request(const py::list& problem, const Body& body) {
-  if (holds<double>(problem[0])) return body(Request<double>(problem));
+bool with_request(const py::tuple& problem, const Body& body) {
+  if (describe(problem[0], "emissions").holds(kTypeOf<double>))
+    return body(Request<double>(problem));
   return body(Request<float>(problem));
 }
 
@@ -114,12 +114,12 @@ template <class T>
 class SavedArray {
  public:
   template <class Request>
-  SavedArray(Request& request, py::handle capsule, Index planes)
-      : planes_(planes), size_(size_of(capsule, 0)) {
+  SavedArray(Request& request, py::handle tensor, Index planes)
+      : planes_(planes), size_(size_of(tensor, 0)) {
     if constexpr (std::is_const_v<T>) {
-      data_ = request.template data<T>(capsule, "saved", {size_});
+      data_ = request.template data<T>(tensor, "saved", {size_});
     } else {
-      data_ = request.output(request.template optional_data<T>(capsule, "saved", {size_}), capsule);
+      data_ = request.output(request.template optional_data<T>(tensor, "saved", {size_}), tensor);
     }
   }
 
@@ -146,17 +146,17 @@ class SavedArray {
   T* data_;
 };
 
-bool accepts(const py::list& problem) {
+bool accepts(const py::tuple& problem) {
   return with_request(problem, [](auto request) { return request.all_fit(); });
 }
 
 // One value per sample, or a scalar for their sum or mean.
 template <class T, class Request>
-T* view_values(Request& request, py::handle capsule, const char* name) {
-  return request.template data<T>(capsule, name, {request.structure.batch}, 1);
+T* view_values(Request& request, py::handle tensor, const char* name) {
+  return request.template data<T>(tensor, name, {request.structure.batch}, 1);
 }
 
-bool forward(const py::list& problem, py::handle values, py::handle saved, bool mean,
+bool forward(const py::tuple& problem, py::handle values, py::handle saved, bool mean,
              Index threads) {
   return with_request(problem, [&](auto request) {
     using T = typename decltype(request)::Scalar;
@@ -174,8 +174,8 @@ bool forward(const py::list& problem, py::handle values, py::handle saved, bool 
   });
 }
 
-bool backward(const py::list& problem, py::handle saved, py::handle grad_values, bool mean,
-              const py::list& gradients) {
+bool backward(const py::tuple& problem, py::handle saved, py::handle grad_values, bool mean,
+              const py::tuple& gradients) {
   return with_request(problem, [&](auto request) {
     using T = typename decltype(request)::Scalar;
     const T* incoming = view_values<const T>(request, grad_values, "grad_values");
@@ -194,7 +194,7 @@ bool backward(const py::list& problem, py::handle saved, py::handle grad_values,
   });
 }
 
-bool marginals(const py::list& problem, py::handle result, py::handle saved, Index threads) {
+bool marginals(const py::tuple& problem, py::handle result, py::handle saved, Index threads) {
   return with_request(problem, [&](auto request) {
     using T = typename decltype(request)::Scalar;
     T* found = request.output(request.template like_emissions<T>(result, "result"), result);
@@ -205,8 +205,8 @@ bool marginals(const py::list& problem, py::handle result, py::handle saved, Ind
   });
 }
 
-bool marginals_backward(const py::list& problem, py::handle saved, py::handle grad_marginals,
-                        const py::list& gradients) {
+bool marginals_backward(const py::tuple& problem, py::handle saved, py::handle grad_marginals,
+                        const py::tuple& gradients) {
   return with_request(problem, [&](auto request) {
     using T = typename decltype(request)::Scalar;
     const T* incoming = request.template like_emissions<const T>(grad_marginals, "grad_marginals");
@@ -218,7 +218,7 @@ bool marginals_backward(const py::list& problem, py::handle saved, py::handle gr
   });
 }
 
-bool decode(const py::list& problem, py::handle result, Index threads) {
+bool decode(const py::tuple& problem, py::handle result, Index threads) {
   return with_request(problem, [&](auto request) {
     const Index batch = request.structure.batch, nodes = request.structure.nodes;
     Index* found =

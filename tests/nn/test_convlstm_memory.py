@@ -4,7 +4,7 @@ from torch.profiler import ProfilerActivity, profile
 
 import fastconvlstm
 from fastconvlstm import ConvLSTM
-from fastconvlstm.ops.convlstm import cpu_winograd
+from fastconvlstm.ops.convlstm import cpu_fused
 from tests.agreement import assert_same, with_gradients
 
 
@@ -27,7 +27,7 @@ def peak_bytes(run):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @torch.no_grad()
 def test_inference_of_the_last_state_does_not_grow_with_the_steps(options, dtype, monkeypatch):
-    monkeypatch.setattr(cpu_winograd, "STAGING_FLOATS", 4096)  # In proportion to these tiny frames.
+    monkeypatch.setattr(cpu_fused, "STAGING_FLOATS", 4096)  # In proportion to these tiny frames.
     layer = ConvLSTM(3, 5, return_sequences=False, dtype=dtype, **options)
 
     def peak(steps):

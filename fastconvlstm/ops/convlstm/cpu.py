@@ -1,8 +1,8 @@
-"""The CPU back end: the Winograd kernels, or torch's convolution where that is the better one."""
+"""The CPU back end: the fused kernels, or torch's convolution where that is the better one."""
 
 import torch
 
-from fastconvlstm.ops.convlstm import cpu_winograd
+from fastconvlstm.ops.convlstm import cpu_fused
 from fastconvlstm.ops.convlstm.cpu_gates import CpuGates
 from fastconvlstm.ops.convlstm.problem import (
     Backend,
@@ -16,7 +16,7 @@ from fastconvlstm.ops.convlstm.problem import (
 from fastconvlstm.ops.convlstm.stepwise import Stepwise
 from fastconvlstm.ops.extension import native
 
-# The Winograd kernels compute in float32. That is too coarse for float64, and no match for the
+# The fused kernels compute in float32. That is too coarse for float64, and no match for the
 # matrix units that some CPUs have for bfloat16.
 STEPWISE: dict[torch.dtype, Backend] = {torch.float64: Stepwise(CpuGates())}
 if native.has_bfloat16_matrix_unit():
@@ -24,7 +24,7 @@ if native.has_bfloat16_matrix_unit():
 
 
 def _route(options: Options) -> Backend:
-    return STEPWISE.get(options.dtype, cpu_winograd)
+    return STEPWISE.get(options.dtype, cpu_fused)
 
 
 def allocate_saved(operands: Operands, options: Options) -> Saved:

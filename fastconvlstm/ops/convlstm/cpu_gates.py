@@ -3,17 +3,15 @@
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from fastconvlstm.ops.convlstm.gate_kernels import BackwardStep, ForwardStep
 from fastconvlstm.ops.convlstm.problem import ACTIVATIONS, Options
-from fastconvlstm.ops.extension import as_array, native
+from fastconvlstm.ops.extension import native
 
 _KERNELS = {
     torch.float64: native.convlstm.float64_gates,
     torch.bfloat16: native.convlstm.bfloat16_gates,
 }
-_AS_BITS = {torch.bfloat16: torch.uint16, torch.bool: torch.uint8}
 
 
 def gate_arguments(options: Options) -> tuple[int, int, str]:
@@ -25,13 +23,7 @@ def gate_arguments(options: Options) -> tuple[int, int, str]:
 
 
 def _arguments(step: ForwardStep | BackwardStep, options: Options) -> tuple[Any, ...]:
-    def array(tensor: Tensor | None) -> Any:
-        if tensor is not None and tensor.dtype in _AS_BITS:
-            tensor = tensor.view(_AS_BITS[tensor.dtype])
-        return as_array(tensor)
-
-    arrays = {name: array(tensor) for name, tensor in step._asdict().items()}
-    return arrays, *gate_arguments(options), torch.get_num_threads()
+    return step._asdict(), *gate_arguments(options), torch.get_num_threads()
 
 
 class CpuGates:

@@ -1,7 +1,5 @@
 """The C++ kernels."""
 
-from collections.abc import Iterable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -30,41 +28,33 @@ def saved_size(problem: Problem, of_marginals: bool) -> int:
     return planes * nodes * per_node * lanes + batch + 2
 
 
-def _export(tensors: Iterable[Tensor | None]) -> list[Any]:
-    export = torch._C._to_dlpack
-    return [x if x is None else export(x.resolve_neg() if x.is_neg() else x) for x in tensors]
-
-
 def accepts(problem: Problem) -> bool:
     """Whether the kernels can take the tensors as they are: then no check of them would fail."""
     try:
-        return _kernels.accepts(_export(problem))
-    except (BufferError, RuntimeError):  # DLPack has no form for sparse tensors, among others.
+        return _kernels.accepts(problem)
+    except (BufferError, RuntimeError, ValueError):  # Not a tensor that DLPack can describe.
         return False
 
 
 def forward(problem: Problem, values: Tensor, saved: Tensor | None, mean: bool) -> bool:
-    outputs = _export((values, saved))
-    return _kernels.forward(_export(problem), *outputs, mean, torch.get_num_threads())
+    return _kernels.forward(problem, values, saved, mean, torch.get_num_threads())
 
 
 def backward(
     problem: Problem, saved: Tensor, grad_values: Tensor, mean: bool, gradients: Gradients
 ) -> bool:
-    inputs = _export((saved, grad_values))
-    return _kernels.backward(_export(problem), *inputs, mean, _export(gradients))
+    return _kernels.backward(problem, saved, grad_values, mean, gradients)
 
 
 def marginals(problem: Problem, result: Tensor, saved: Tensor | None) -> bool:
-    return _kernels.marginals(_export(problem), *_export((result, saved)), torch.get_num_threads())
+    return _kernels.marginals(problem, result, saved, torch.get_num_threads())
 
 
 def marginals_backward(
     problem: Problem, saved: Tensor, grad_marginals: Tensor, gradients: Gradients
 ) -> bool:
-    inputs = _export((saved, grad_marginals))
-    return _kernels.marginals_backward(_export(problem), *inputs, _export(gradients))
+    return _kernels.marginals_backward(problem, saved, grad_marginals, gradients)
 
 
 def decode(problem: Problem, result: Tensor) -> bool:
-    return _kernels.decode(_export(problem), *_export((result,)), torch.get_num_threads())
+    return _kernels.decode(problem, result, torch.get_num_threads())

@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 
-from fastconvlstm.ops.convlstm import cpu, cpu_winograd
+from fastconvlstm.ops.convlstm import cpu, cpu_fused
 from fastconvlstm.ops.extension import native
 from tests.ops.convlstm.cases import Case, check_case, evaluate, make_call, random_case
 from tests.ops.convlstm.plans import plan_of
@@ -71,7 +71,7 @@ def test_gate_kernels_around_torchs_convolution(seed, dtype):
 
 @pytest.mark.parametrize("seed", range(6))
 def test_sequences_that_are_copied_a_span_at_a_time(seed, monkeypatch):
-    monkeypatch.setattr(cpu_winograd, "STAGING_FLOATS", 500)
+    monkeypatch.setattr(cpu_fused, "STAGING_FLOATS", 500)
     dtype, layout = ((torch.float16, "contiguous"), (torch.float32, "sliced"))[seed % 2]
     shape = {"steps": 7, "map_size": (5, 6), "in_channels": 3, "input": "frames"}
     check_case(random_case(seed, dtype=dtype, layout=layout, **shape), "cpu")

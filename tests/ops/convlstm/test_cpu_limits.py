@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from fastconvlstm.ops.convlstm.problem import Operands
+from fastconvlstm.ops.convlstm.problem import Operands, Results
 from fastconvlstm.ops.extension import native
 from tests.ops.convlstm.cases import Case, check_against_reference, evaluate, make_call
 
@@ -38,24 +38,22 @@ def test_misaligned_operands(offset):
     torch.testing.assert_close(found, evaluate(operands, options, incoming), rtol=0, atol=0)
 
 
+def zeros(*shape):
+    return torch.zeros(()).expand(shape)
+
+
 def call_natively(map_size=(4, 4), **changes):
-    """A direct call of the extension, on expanded arrays that take no memory."""
-
-    def zeros(*shape):
-        return np.broadcast_to(np.float32(0), shape)
-
-    pixels = map_size[0] * map_size[1]
-    description = {"steps": 1, "batch": 1, "map": map_size, "kernel": (3, 3), "activation": 1}
-    description |= {"gate_activation": 0, "order": "ifgo", "padding_mode": 0, "reverse": False}
-    description["frugal"] = False
+    """A direct call of the extension, on expanded tensors that take no memory."""
+    description = {"steps": 1, "activation": 1, "gate_activation": 0, "order": "ifgo"}
+    description |= {"padding_mode": 0, "reverse": False, "frugal": False}
     operands = dict.fromkeys(Operands._fields)
-    operands |= {"input": zeros(1, 1, 2, pixels), "weight_ih": zeros(4, 2, 9)}
-    operands["weight_hh"] = zeros(4, 1, 9)
-    description, operands = (
+    operands |= {"input": zeros(1, 1, 2, *map_size), "weight_ih": zeros(4, 2, 3, 3)}
+    operands["weight_hh"] = zeros(4, 1, 3, 3)
+    description, operands, results = (
         tuple(changes.get(name, value) for name, value in fields.items())
-        for fields in (description, operands)
+        for fields in (description, operands, dict.fromkeys(Results._fields))
     )
-    native.convlstm.forward(description, operands, (None,) * 3, changes.get("saved"), 2)
+    native.convlstm.forward(description, operands, results, changes.get("saved"), 2)
 
 
 @pytest.mark.parametrize("map_size", [(2**20, 2**20), (2**29, 2**29)])
@@ -69,15 +67,18 @@ def test_a_workspace_that_cannot_be_had_is_a_memory_error(map_size):
     ("changes", "message"),
     [
         ({"steps": 2}, "input: expected size 2"),
-        ({"batch": 0}, "batch: expected at least 1"),
-        ({"map": (4, 5)}, "input: expected size 20"),
-        ({"kernel": (5, 5)}, "weight_hh: expected size 25"),
+        ({"input": zeros(1, 0, 2, 4, 4)}, "batch: expected at least 1"),
+        ({"input": zeros(1, 1, 2)}, "map: expected 1 to 3 axes"),
+        ({"h_0": zeros(1, 1, 4, 5)}, "h_0: expected size 16"),
+        ({"h_0": zeros(1)}, "h_0: expected at least 2 axes"),
+        ({"weight_ih": zeros(4, 2, 5, 5)}, "weight_ih: expected size 9"),
         ({"activation": 9}, "activation"),
         ({"order": "iffo"}, "gate_order"),
-        ({"map": (1, 16), "padding_mode": 1}, "padding_mode"),
-        ({"bias": np.zeros(4)}, "bias: expected an array of float32"),
-        ({"input": None}, "input: expected an array"),
-        ({"saved": np.zeros(3, np.float32)}, "saved: expected size"),
+        ({"map_size": (1, 16), "padding_mode": 1}, "padding_mode"),
+        ({"bias": np.zeros(4)}, "bias: expected a tensor"),
+        ({"input": None}, "input: expected a tensor"),
+        ({"h_n": torch.zeros(1, 1, 4, 4).double()}, "h_n: expected a plain, aligned tensor"),
+        ({"saved": torch.zeros(3)}, "saved: expected size"),
     ],
 )
 def test_the_extension_checks_its_own_arguments(changes, message):
