@@ -34,7 +34,7 @@ constexpr double kVisitTile = 15;
 constexpr double kUpdateState = 100;
 constexpr double kPassOnSums = 80;
 constexpr double kNarrowMultiplyAdd = 0.62, kNarrowUpdateState = 135;
-constexpr double kGatherRow = 8, kVisitBlock = 300, kCopyWeight = 2;
+constexpr double kGatherRow = 8, kVisitBlock = 300, kCopyWeight = 2, kReadSingle = 2;
 constexpr double kWorthAThread = 40000;  // Several times the cost of starting a parallel loop.
 
 constexpr double kSharedCacheBytes = 18 << 20;
@@ -229,7 +229,10 @@ double narrow_cycles(const Layer& layer, Index lanes) {
   const double steps_with_hidden = layer.h_0.data ? 1 : 1 - 0.5 / layer.steps;
   const double depth = (layer.hidden_channels * steps_with_hidden + layer.in_channels) * layer.taps;
   const double weights = depth * kGates * layer.hidden_channels;
-  return vectors * (weights * kNarrowMultiplyAdd + layer.hidden_channels * kNarrowUpdateState) +
+  const bool has_gaps = layer.input.data && layer.input.stride[3] != 1;
+  const double single_reads = has_gaps ? double(layer.in_channels) * layer.taps * lanes : 0;
+  return vectors * (single_reads * kReadSingle + weights * kNarrowMultiplyAdd +
+                    layer.hidden_channels * kNarrowUpdateState) +
          blocks * (depth * kGatherRow + kVisitBlock) + weights * kCopyWeight / layer.steps;
 }
 
@@ -321,8 +324,7 @@ bool prefers_narrow(const Layer& layer, Index lanes, const Schedule& schedule) {
   const bool pads_with_zeros = layer.padding_mode == PaddingMode::kZeros || layer.taps == 1;
   if (!pads_with_zeros || layer.pixels + layer.taps > kMostNarrowPixels) return false;
   if (forced.lanes) return forced.lanes == 2;
-  const bool has_gaps = layer.input.data && layer.input.stride[3] != 1;
-  return !has_gaps && narrow_cycles(layer, lanes) < schedule.cycles;
+  return narrow_cycles(layer, lanes) < schedule.cycles;
 }
 
 Index narrow_threads(const Layer& layer, Index lanes, Index threads) {

@@ -1,6 +1,5 @@
 """The C++ kernels."""
 
-
 import torch
 from torch import Tensor
 
