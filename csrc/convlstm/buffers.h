@@ -55,6 +55,7 @@ class Planes {
 
   Index count() const { return planes_; }
   Index stride() const { return stride_; }
+  Index sample_stride() const { return planes_ * stride_; }
   float* at(Index sample, Index plane, Index pixel = 0) const {
     return data_ + (sample * planes_ + plane) * stride_ + pixel * kLanes;
   }

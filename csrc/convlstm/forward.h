@@ -112,7 +112,11 @@ class Forward {
         Floats values[kGates], peepholes[kPeepholes] = {};
         unroll<kGates>([&](auto gate) FCL_LAMBDA {
           values[gate] = load(sums + gate * kLanes) + bias[gate];
-          if (convolved) values[gate] += load(convolved + gate * gate_stride + pixel * kLanes);
+          if (!convolved) return;
+          const float* const own = convolved + gate * gate_stride + pixel * kLanes;
+          prefetch<Cache::kL2>(
+              address_of(own, ahead_ ? convolved_.sample_stride() : kPixelsAhead * kLanes));
+          values[gate] += load(own);
         });
         if (gates.has_peepholes()) engine_.load_peepholes(plane, pixel, peepholes);
         Floats cell = load(cells + pixel * kLanes);

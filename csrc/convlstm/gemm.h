@@ -3,6 +3,7 @@
 #pragma once
 
 #include "common/prefetch.h"
+#include "common/range.h"
 #include "convlstm/transforms.h"
 
 namespace fcl::FCL_TARGET {
@@ -84,19 +85,23 @@ FCL_INLINE void multiply_in_registers(const Product& product, Index first_row, I
 }
 
 template <bool Transposed, int Rows>
-void multiply_rows(const Product& product, Index first_row, Lookahead (&ahead)[2]) {
+void multiply_rows(const Product& product, Range rows, Lookahead (&ahead)[2]) {
   constexpr int widest = vectors_in_registers(Rows);
   Lookahead next_left = ahead[0], next_right = ahead[1];
-  for (Index vector = 0; vector < product.vectors; vector += widest) {
-    const Index count = min<Index>(widest, product.vectors - vector);
-    unroll<widest>([&](auto fewer) FCL_LAMBDA {
-      constexpr int vectors = widest - decltype(fewer){};
-      if constexpr (!Transposed || vectors == widest) {  // A weight gradient has whole blocks.
-        if (count != vectors) return;
-        multiply_in_registers<Transposed, Rows, vectors>(product, first_row, vector, next_left,
+  const Index whole_vectors = product.vectors / widest * widest;
+  for (Index row = rows.begin; row < rows.end; row += Rows) {
+#pragma GCC unroll 1
+    for (Index vector = 0; vector < whole_vectors; vector += widest) {
+      multiply_in_registers<Transposed, Rows, widest>(product, row, vector, next_left, next_right);
+    }
+    if constexpr (!Transposed) {  // A weight gradient has whole blocks.
+      unroll<widest - 1>([&](auto more) FCL_LAMBDA {
+        constexpr int vectors = 1 + decltype(more){};
+        if (product.vectors - whole_vectors != vectors) return;
+        multiply_in_registers<Transposed, Rows, vectors>(product, row, whole_vectors, next_left,
                                                          next_right);
-      }
-    });
+      });
+    }
   }
   ahead[0] = next_left;
   ahead[1] = next_right;
@@ -105,12 +110,12 @@ void multiply_rows(const Product& product, Index first_row, Lookahead (&ahead)[2
 // Runs the product at each of `points` points. Unless Transposed, right_stride is kBlockFloats.
 template <bool Transposed>
 void multiply_at_points(const Product& first, const PointStrides& strides, Index points) {
-  using RowsFunction = void (*)(const Product&, Index, Lookahead(&)[2]);
+  using RowsFunction = void (*)(const Product&, Range, Lookahead(&)[2]);
   static constexpr RowsFunction functions[kRegisterRows] = {
       multiply_rows<Transposed, 1>, multiply_rows<Transposed, 2>, multiply_rows<Transposed, 3>,
       multiply_rows<Transposed, 4>, multiply_rows<Transposed, 5>, multiply_rows<Transposed, 6>};
   const Index parts = ceil_div(first.rows, kRegisterRows);
-  const Index part_rows = first.rows / parts, longer_parts = first.rows % parts;
+  const Index part_rows = first.rows / parts, longer_rows = first.rows % parts * (part_rows + 1);
   const Index pieces = Transposed ? ceil_div(first.depth, kTransposedDepth) : 1;
   const Index piece_depth = min(round_up(ceil_div(first.depth, pieces), kDepthUnroll), first.depth);
 
@@ -140,11 +145,8 @@ void multiply_at_points(const Product& first, const PointStrides& strides, Index
           {address_of(product.left, points_ahead * strides.left + rows_ahead * first.left_stride),
            left_step},
           {Transposed ? 0 : product.next_right, right_step}};
-      for (Index part = 0, row = 0; part < parts; ++part) {
-        const Index rows = part_rows + (part < longer_parts);
-        functions[rows - 1](product, row, ahead);
-        row += rows;
-      }
+      if (longer_rows > 0) functions[part_rows](product, {0, longer_rows}, ahead);
+      functions[part_rows - 1](product, {longer_rows, first.rows}, ahead);
     }
   }
 }

@@ -44,7 +44,10 @@ class InputAhead {
       float* const destination = convolved.at(engine_.sample_of(tile), plane);
       for_each_pixel([&](Index pixel, const float* sums) FCL_LAMBDA {
         unroll<kGates>([&](auto gate) FCL_LAMBDA {
-          store(destination + gate * gate_stride + pixel * kLanes, load(sums + gate * kLanes));
+          float* const own = destination + gate * gate_stride + pixel * kLanes;
+          prefetch<Cache::kL2>(
+              address_of(own, convolved.sample_stride()));  // A sample has few tiles.
+          store(own, load(sums + gate * kLanes));
         });
       });
     });

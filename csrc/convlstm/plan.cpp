@@ -112,7 +112,14 @@ double size_blocks(const Layer& layer, const PlanRequest& request, const Product
                    Plan& plan) {
   const Index rows = layer.batch * plan.tiles;
   const Index block_bytes = plan.points * kBlockVectors * request.lanes * Index{sizeof(float)};
-  const Index most_rows = plan.keep_weights ? kSumsBytes / block_bytes : kMaxBlockRows;
+  const double entries = double(products.depth) * products.vectors;
+  const double weights = plan.points * entries,
+               weight_bytes = weights * request.lanes * sizeof(float);
+  // Each run of rows makes or reads all the weights again, which can cost more than spilled sums.
+  const Index least_rows = !plan.keep_weights                 ? kMaxBlockRows
+                           : weight_bytes > kSharedCacheBytes ? kMaxBlockRows / 2
+                                                              : 1;
+  const Index most_rows = std::max(kSumsBytes / block_bytes, least_rows);
   plan.block_rows = even_part(rows, std::min(most_rows, kMaxBlockRows), kRegisterRows);
   const Index fresh_bytes = block_bytes / plan.points * (layer.taps + plan.axis[2].points);
   // With few rows, reading the taps takes longest, and short chunks spread that over the products.
@@ -125,8 +132,6 @@ double size_blocks(const Layer& layer, const PlanRequest& request, const Product
   if (forced.chunk) plan.chunk = forced.chunk * kBlockVectors * request.lanes;
 
   const double points = plan.points, row_blocks = ceil_div(rows, plan.block_rows);
-  const double entries = double(products.depth) * products.vectors;
-  const double weights = points * entries, weight_bytes = weights * request.lanes * sizeof(float);
   const double store_sum = plan.block_rows * block_bytes > kSumsBytes ? kSpillSum : kStoreSum;
   double multiply =
       weights * (rows * (kMultiplyAdd + store_sum / plan.chunk) + row_blocks * kLoadWeight);
