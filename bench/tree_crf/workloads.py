@@ -9,14 +9,12 @@ from torch import Tensor
 
 from bench.registry import Builder, Call, Workload
 from bench.report import OURS
-from bench.timing import check_agreement
 from bench.tree_crf import case as cases
 from bench.tree_crf.case import Case, Tensors
 from bench.tree_crf.levels import Levels
 from fastconvlstm import functional
 
 TOLERANCE = 1e-3
-PEERS_TOLERANCE = 1e-2
 
 PUBLISHED = {
     "event": Case(80, 5, 5, cases.event_tree, "per edge"),
@@ -115,12 +113,26 @@ def build(
     return calls[mode]
 
 
-def build_checked(contender: Callable[[Tensors], Any], case: Case, mode: str) -> Call:
-    """Raises unless the contender agrees with a peer that runs in float64."""
-    call = build(contender, case, mode)
-    exact = build(partial(Levels, batch_last=False), case, mode, torch.float64)
-    check_agreement(call(), exact(), TOLERANCE, OURS, "float64")
-    return call
+def build_through_marginals(contender: Callable[[Tensors], Any], case: Case) -> Call:
+    """Leaves the gradient of `start` out of the results that contenders must agree on.
+
+    It is what remains of terms that cancel, and in float32 the peers may get it only to 1e-3.
+    """
+    call = build(contender, case, cases.MARGINALS_TRAINING)
+    return lambda: call()[:-1]
+
+
+def build_ours_through_marginals(case: Case) -> Call:
+    """First checks our gradient of `start` against a peer that runs in float64."""
+    got = build(Ours, case, cases.MARGINALS_TRAINING)()[-1]
+    peer = partial(Levels, batch_last=False)
+    exact = build(peer, case, cases.MARGINALS_TRAINING, torch.float64)()[-1]
+    # Where the roots' labels are certain, only the rounding of each sample's terms remains.
+    rounding = torch.finfo(torch.float32).eps * case.batch**0.5
+    error, scale = float((got - exact).norm()), float(exact.norm())
+    if not error <= TOLERANCE * scale + rounding:
+        raise AssertionError(f"start's gradient is {error:.2e} from float64's, of norm {scale:.2e}")
+    return build_through_marginals(Ours, case)
 
 
 def workload(name: str, case: Case, mode: str, libraries: bool = False) -> Workload:
@@ -136,11 +148,12 @@ def workload(name: str, case: Case, mode: str, libraries: bool = False) -> Workl
     builders: dict[str, Builder] = {
         name: partial(build, contender, case, mode) for name, contender in contenders.items()
     }
-    # In float32, a peer may settle a near tie differently, and its gradients of marginals lose
-    # digits to cancellation. Ours are then held to the usual tolerance against float64.
-    is_rough = mode in (cases.DECODING, cases.MARGINALS_TRAINING)
     if mode == cases.MARGINALS_TRAINING:
-        builders[OURS] = partial(build_checked, Ours, case, mode)
+        builders = {
+            name: partial(build_through_marginals, x, case) for name, x in contenders.items()
+        }
+        builders[OURS] = partial(build_ours_through_marginals, case)
+    # The peers' float32 sums are less precise than ours, and may settle a near tie differently.
     return Workload(
-        name, mode, builders, str(case), tolerance=PEERS_TOLERANCE if is_rough else TOLERANCE
+        name, mode, builders, str(case), tolerance=1e-2 if mode == cases.DECODING else TOLERANCE
     )

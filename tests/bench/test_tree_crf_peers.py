@@ -3,7 +3,8 @@ import pytest
 from bench.report import OURS
 from bench.timing import check_agreement
 from bench.tree_crf import case as cases
-from bench.tree_crf.workloads import Ours, build_checked, workload
+from bench.tree_crf import workloads
+from bench.tree_crf.workloads import workload
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
@@ -27,10 +28,11 @@ def test_every_peer_computes_what_we_do(case, mode):
         check_agreement(build()(), contenders[OURS]()(), 1e-4, name, OURS)
 
 
-def test_gradients_of_marginals_are_held_to_float64():
-    class SlightlyOff(Ours):
+def test_our_gradient_of_start_is_held_to_float64(monkeypatch):
+    class SlightlyOff(workloads.Ours):
         def marginals(self, create_graph=False):
             return super().marginals(create_graph) * 1.002
 
+    monkeypatch.setattr(workloads, "Ours", SlightlyOff)
     with pytest.raises(AssertionError, match="from float64's"):
-        build_checked(SlightlyOff, cases.Case(3, 6, 4, cases.chain), cases.MARGINALS_TRAINING)
+        workloads.build_ours_through_marginals(cases.Case(3, 6, 4, cases.chain))
