@@ -5,7 +5,8 @@ from torch import Tensor
 
 from fastconvlstm.ops.tree_crf import reference
 from fastconvlstm.ops.tree_crf.problem import Gradients, Problem
-from fastconvlstm.ops.tree_crf.triton import kernels
+from fastconvlstm.ops.tree_crf.triton import ascent, descent
+from fastconvlstm.ops.tree_crf.triton.common import ROOT
 
 # A tile of (node, parent's label, child's label) gives each thread of 8 warps 8 values.
 TILE, WARPS = 2048, 8
@@ -55,7 +56,7 @@ class _Runs:
         own_trees = parents.dim() == 2
         self.words[len(self.beliefs) :].zero_()
         count = min(max(TILE // self.options["LABELS"], 1), MOST_NODES)
-        kernels.prepare[(-(-self.places // count),)](
+        ascent.prepare[(-(-self.places // count),)](
             *(emissions, start, parents, mask, num_labels, labels),
             *(self.beliefs, self.links, self.waiting, self.fault),
             *(self.batch, self.nodes, self.places),
@@ -64,7 +65,7 @@ class _Runs:
             NODES=count,
             **self.options,
         )
-        kernels.upward[(self.runs,)](
+        ascent.upward[(self.runs,)](
             *(transitions, parents, self.beliefs, self.links, self.waiting, self.queue),
             *(self.group_starts, self.totals, self.fault, self.batch, self.nodes, self.tables),
             SUMS=sums,
@@ -75,7 +76,7 @@ class _Runs:
         )
 
     def downward(self, grad_values: Tensor | None, marginals: Tensor) -> None:
-        kernels.downward[(self.runs,)](
+        descent.downward[(self.runs,)](
             *(self.problem.transitions, self.beliefs, *self.order, self.totals),
             *(grad_values, marginals, self.batch, self.nodes, self.tables),
             PARENT_LABELS=self.parent_labels,
@@ -90,7 +91,7 @@ class _Runs:
         most_splits = -(-self.places // (self.tables * count))
         splits = min(max(PROGRAMS // (self.tables * tiles), 1), most_splits)
         sums = gradient if splits == 1 else gradient.new_empty(splits, *gradient.shape)
-        kernels.sum_pairs[(splits * self.tables, tiles)](
+        descent.sum_pairs[(splits * self.tables, tiles)](
             *(self.problem.transitions, self.beliefs, self.links, marginals, sums),
             *(self.nodes, self.places, self.tables, splits),
             PARENT_LABELS=self.parent_labels,
@@ -112,7 +113,7 @@ def forward(problem: Problem, values: Tensor, saved: Tensor | None, mean: bool) 
     by_sample = values if values.dim() == 1 else values.new_empty(runs.batch)
     with torch.cuda.device_of(values):
         runs.upward(sums=True)
-        kernels.finish[(-(-runs.batch // MOST_NODES),)](
+        ascent.finish[(-(-runs.batch // MOST_NODES),)](
             runs.totals, by_sample, runs.batch, problem.labels is not None, MOST_NODES
         )
         if values.dim() == 0:
@@ -136,7 +137,7 @@ def backward(
     if problem.labels is not None:
         torch.sum(marginals, 0, out=of_emissions)
     if gradients.start is not None:  # A start score counts like an emission of its root.
-        roots = runs.links.view(-1, runs.batch, runs.nodes, 1)[0] == kernels.ROOT.value
+        roots = runs.links.view(-1, runs.batch, runs.nodes, 1)[0] == ROOT.value
         axes = (0, 1) if gradients.start.dim() == 1 else (0,)
         torch.sum(torch.where(roots, of_emissions, 0), axes, out=gradients.start)
     return True
@@ -164,7 +165,7 @@ def decode(problem: Problem, result: Tensor) -> bool:
     runs = _Runs(problem)
     with torch.cuda.device_of(result):
         runs.upward(sums=False)
-        kernels.backtrack[(runs.runs,)](
+        descent.backtrack[(runs.runs,)](
             *(problem.transitions, runs.beliefs, *runs.order, runs.totals, result.fill_(-1)),
             *(runs.nodes, runs.tables),
             NODES=runs.group,
