@@ -47,10 +47,11 @@ class alignas(64) Backtrack {
       if (edge.step->parent >= 0) {
         layout_.add_table_row(tables_.read(table_of(edge)), beliefs + edge.above, own, size);
       }
-      V best = broadcast(-kInfinity<T>), chosen = broadcast(T(-1));
+      V best = broadcast(-kInfinity<T>), chosen = broadcast(T(-1)), labels = Layout::labels(0);
       for (Index at = 0; at < size; at += kLanesOf<T>) {
         const V score = load(own + at);
-        chosen = score > best ? Layout::labels(at) : chosen;
+        chosen = score > best ? labels : chosen;
+        labels += T(kLanesOf<T> / Layout::kSamples);
         best = max(score, best);
       }
       if constexpr (Layout::kSamples == 1) {

@@ -1,7 +1,7 @@
 // Checks the arrays of a tree-CRF call and runs the active target's kernel on them.
 //
-// Every function takes the fields of problem.py's Problem as a tuple, fills the ones
-// after it, and returns False if a parent, a count or a label is out of range.
+// Every function takes problem.py's Problem, fills the tensors after it, and returns False if a
+// parent, a count or a label is out of range.
 #include <algorithm>
 #include <numeric>
 
@@ -104,8 +104,9 @@ class Request : public DenseTensors {
 
 template <class Body>
 bool with_request(const py::tuple& problem, const Body& body) {
-  if (describe(problem[0], "emissions").holds(kTypeOf<double>))
+  if (describe(problem[0], "emissions").holds(kTypeOf<double>)) {
     return body(Request<double>(problem));
+  }
   return body(Request<float>(problem));
 }
 
@@ -167,8 +168,9 @@ bool forward(const py::tuple& problem, py::handle values, py::handle saved, bool
       const Index batch = call.structure.batch;
       T* by_sample = reduce ? allocate<T>(call.workspace, batch) : results;
       if (!kernels.forward(call, by_sample, kept.parts(call, threads))) return false;
-      if (reduce)
+      if (reduce) {
         *results = T(std::accumulate(by_sample, by_sample + batch, 0.0) / (mean ? batch : 1));
+      }
       return true;
     });
   });

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "tree_crf/backtrack.h"
+#include "tree_crf/downward.h"
 #include "tree_crf/gold.h"
 #include "tree_crf/rewards.h"
 #include "tree_crf/upward.h"

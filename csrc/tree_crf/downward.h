@@ -5,97 +5,19 @@
 // ratios[p] * table weight[p][k] * weights[k].
 #pragma once
 
-#include "tree_crf/gradients.h"
-#include "tree_crf/pass.h"
+#include "tree_crf/descent.h"
 
 namespace fcl::FCL_TARGET::crf {
-
-// A pass that fills an array like the emissions from the roots down, and adds to the transitions'
-// gradient on its way. Its rows also go to a plane, unless that is null, as one sample a row
-// allows.
-template <class Layout>
-class Descent : public Pass<Layout, Direction::kDown> {
- protected:
-  FCL_USING_PASS(Pass<Layout, Direction::kDown>);
-
-  Descent(const Call<T>& call, TableGradient<T> gradient, Index rows_per_edge)
-      : Base(call),
-        pairs(call, gradient, rows_per_edge * capacity),
-        rows_per_edge_(rows_per_edge),
-        above_(this->allocate_rows(call, 1)) {}
-
-  template <class Self>
-  FCL_INLINE void descend(const Block& block, Self& pass, T* new_plane, T* array, bool is_first) {
-    plane = new_plane;
-    array_ = array;
-    is_first_ = is_first;
-    layout.begin_block(block);
-    layout.begin_writing(block, array);
-    this->walk(block, pass);
-    pairs.add(layout, table);
-    layout.end_writing(block, array, plane);
-  }
-
-  FCL_INLINE void begin_step(const Step& step) const {
-    if (is_first_) pairs.begin_step(step);
-  }
-
-  // Multiplies each edge's first row of ratios by its table, and hands its rows on to the pairs.
-  FCL_OUTLINE void multiply_by_tables(Index count, const T* ratios) {
-    this->template for_each_table<SumProduct>(
-        count, [&]() FCL_LAMBDA { pairs.add(layout, table); },
-        [&](Range run) FCL_LAMBDA {
-          const Index spacing = rows_per_edge_ * stride;
-          layout.send_down(table, ratios + run.begin * spacing, products_of(run.begin), run.size(),
-                           spacing);
-          pairs.hold(rows_per_edge_ * run.size());
-        });
-  }
-
-  FCL_INLINE T* products_of(Index index) const {
-    return products + index * rows_per_edge_ * stride;
-  }
-
-  // Makes an edge's row from value(offset).
-  template <class Size, class Value>
-  FCL_INLINE void set(const Edge& edge, Size size, const Value& value) const {
-    for (Index at = 0; at < size; at += kLanes) {
-      const V values = Layout::select(edge.present, value(at), V{});
-      if (kSamples > 1 || plane) store(plane + edge.place + at, values);
-      layout.write(array_, edge, at, values, size);
-    }
-  }
-
-  // What `set` made for the parent. Valid until the next call.
-  FCL_INLINE const T* row_above(const Edge& edge) const {
-    if constexpr (kSamples == 1) {
-      if (!plane) return layout.written_above(edge, above_);
-    }
-    return plane + edge.above;
-  }
-
-  void set_absent(const Edge& edge) const {
-    set(edge, row_size, [](Index) FCL_LAMBDA { return V{}; });
-  }
-
-  PairSums<T> pairs;
-  T* plane = nullptr;
-
- private:
-  const Index rows_per_edge_;
-  T* const above_;  // A row.
-  T* array_ = nullptr;
-  bool is_first_ = false;  // To add to the gradient?
-};
 
 template <class Layout>
 class Downward : public Descent<Layout> {
   FCL_USING_PASS(Descent<Layout>);
   friend Pass<Layout, Direction::kDown>;
-  using Base::pairs, Base::plane;
+  using Base::pairs;
 
  public:
-  Downward(const Call<T>& call, TableGradient<T> gradient) : Base(call, gradient, 1) {}
+  Downward(const Call<T>& call, TableGradient<T> gradient)
+      : Base(call, gradient, 1), factors_(allocate<T>(call.workspace, capacity * kLanes)) {}
 
   // Fills an array, and any plane, with the marginals, each sample's times its entry of `scales`.
   FCL_OUTLINE void run(const Block& block, const Messages<const T>& messages, const T* scales,
@@ -108,14 +30,19 @@ class Downward : public Descent<Layout> {
  private:
   FCL_OUTLINE void visit_unlinked(const Edge& edge) const {
     if (!edge.present) return this->set_absent(edge);
-    if (!edge.linked) set_marginals(edge, messages_.weights + edge.place, row_size);
+    const T* weights = messages_.weights + edge.place;
+    if (!edge.linked) set_marginals(edge, weights, factor_for(edge, weights, row_size), row_size);
   }
 
   // Normalising each node afresh stops rounding from building up along a deep tree.
   template <class Size>
-  FCL_INLINE void set_marginals(const Edge& edge, const T* shares, Size size) const {
+  FCL_INLINE V factor_for(const Edge& edge, const T* shares, Size size) const {
     const V sum = this->sum_of(shares, size);
-    const V factor = Layout::per_sample(scales_ + edge.row * kSamples) / (sum == 0 ? T(1) : sum);
+    return Layout::per_sample(scales_ + edge.row * kSamples) / (sum == 0 ? T(1) : sum);
+  }
+
+  template <class Size>
+  FCL_INLINE void set_marginals(const Edge& edge, const T* shares, V factor, Size size) const {
     this->set(edge, size, [&](Index at) FCL_LAMBDA { return load(shares + at) * factor; });
   }
 
@@ -143,7 +70,10 @@ class Downward : public Descent<Layout> {
       if (this->is_lost(messages_.sums + edge.place, kLeastSum<T>, size)) {
         redo_in_log_space(edge, shares);
       }
-      set_marginals(edge, shares, size);
+      store(factors_ + index * kLanes, factor_for(edge, shares, size));
+    }
+    for (Index index = 0; index < count; ++index) {
+      set_marginals(edges[index], products + index * stride, load(factors_ + index * kLanes), size);
     }
   }
 
@@ -159,6 +89,7 @@ class Downward : public Descent<Layout> {
                        });
   }
 
+  T* const factors_;  // A vector per edge.
   Messages<const T> messages_{};
   const T* scales_ = nullptr;
 };

@@ -54,9 +54,16 @@ class PairSums {
   FCL_OUTLINE void add(const Layout& layout, const Table<T>& table) {
     if (held_.size() == 0) return;
     const Index at = held_.begin * stride_;
-    layout.pair(table, rows_.ratios + at, rows_.weights + at, pairs_, held_.size(), stride_);
-    gradient_.totals ? add_weighted(table, gradient_.totals)
-                     : add_weighted(table, gradient_.in_place);
+    if (Layout::kSamples == 1 && held_.size() == 1) {  // As a table per sample has.
+      const T *ratios = rows_.ratios + at, *weights = rows_.weights + at;
+      add_weighted(table,
+                   [=](Index parent, Index label) { return ratios[parent] * weights[label]; });
+    } else {
+      layout.pair(table, rows_.ratios + at, rows_.weights + at, pairs_, held_.size(), stride_);
+      add_weighted(table, [pairs = pairs_, stride = table.stride](Index parent, Index label) {
+        return pairs[parent * stride + label];
+      });
+    }
     held_.begin = held_.end;
   }
 
@@ -72,15 +79,18 @@ class PairSums {
   // Rows enough to outweigh adding their product to the gradient. Rows of many samples count more.
   static Index depth_for(const Plan& plan) { return plan.samples_in_lanes ? 32 : 128; }
 
-  template <class Total>
-  FCL_INLINE void add_weighted(const Table<T>& table, Total* __restrict totals) const {
-    const Index size = size_;
-    totals += table.offset;
-    for (Index parent = 0; parent < size; ++parent, totals += size) {
-      const T* pairs = pairs_ + parent * table.stride;
-      const T* weights = table.weights + parent * table.stride;
-      for (Index label = 0; label < size; ++label) totals[label] += pairs[label] * weights[label];
-    }
+  template <class Pair>
+  FCL_INLINE void add_weighted(const Table<T>& table, const Pair& pair) const {
+    const auto add_to = [&, size = size_](auto* __restrict totals) FCL_LAMBDA {
+      for (Index parent = 0; parent < size; ++parent, totals += size) {
+        const T* weights = table.weights + parent * table.stride;
+        for (Index label = 0; label < size; ++label) {
+          totals[label] += pair(parent, label) * weights[label];
+        }
+      }
+    };
+    gradient_.totals ? add_to(gradient_.totals + table.offset)
+                     : add_to(gradient_.in_place + table.offset);
   }
 
   const TableGradient<T> gradient_;

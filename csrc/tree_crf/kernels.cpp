@@ -1,5 +1,6 @@
 // The tree CRF's entry points, compiled once per target. They choose between the ways to do a call.
-#include "tree_crf/binary.h"
+#include "tree_crf/binary_maxima.h"
+#include "tree_crf/binary_sums.h"
 #include "tree_crf/calls.h"
 #include "tree_crf/labels_in_lanes.h"
 #include "tree_crf/samples_in_lanes.h"
@@ -8,10 +9,10 @@ namespace fcl::FCL_TARGET::crf {
 namespace {
 
 // Calls body(binary) if the problem suits that, and returns whether it has done the work.
-template <class T, class Body>
-bool try_binary(const Call<T>& call, bool sums, const Body& body) {
+template <class Way, class T, class Body>
+bool try_binary(const Call<T>& call, const Body& body) {
   if constexpr (std::is_same_v<T, float>) {
-    if (Binary::suits(call)) return body(Binary(call, sums));
+    if (Binary::suits(call)) return body(Way(call));
   }
   return false;
 }
@@ -28,7 +29,7 @@ bool in_general(const Call<T>& call, const Body& body) {
 template <class T>
 bool forward(const Call<T>& call, T* values, Saved<T> saved) {
   double* found = allocate<double>(call.workspace, padded_batch(call));
-  const bool is_binary = try_binary(call, true, [&](auto binary) {
+  const bool is_binary = try_binary<BinarySums>(call, [&](auto binary) {
     return binary.forward(
         found, saved.planes ? saved.planes : allocate<T>(call.workspace, binary.saved_size()));
   });
@@ -63,7 +64,7 @@ bool backward(const Call<T>& call, Saved<const T> saved, const T* grad_values,
     scales[sample] = scale_for(saved.values[sample], grad_values[sample]);
   }
   return find_gradients(call, gradients, [&](const TableGradients<T>& tables) {
-    const bool is_binary = *saved.is_binary != 0 && try_binary(call, true, [&](auto binary) {
+    const bool is_binary = *saved.is_binary != 0 && try_binary<BinarySums>(call, [&](auto binary) {
       return binary.backward(saved.planes, scales, gradients.emissions, &tables);
     });
     return is_binary || in_general(call, [&](auto calls) {
@@ -74,7 +75,7 @@ bool backward(const Call<T>& call, Saved<const T> saved, const T* grad_values,
 
 template <class T>
 bool marginals(const Call<T>& call, T* result, Saved<T> saved) {
-  const bool is_binary = !saved.planes && try_binary(call, true, [&](auto binary) {
+  const bool is_binary = !saved.planes && try_binary<BinarySums>(call, [&](auto binary) {
     T* kept = allocate<T>(call.workspace, binary.saved_size());
     T* scales = allocate<T>(call.workspace, padded_batch(call));
     for (Index sample = 0; sample < padded_batch(call); ++sample) scales[sample] = 1;
@@ -97,7 +98,7 @@ bool marginals_backward(const Call<T>& call, Saved<const T> saved, const T* grad
 
 template <class T>
 bool decode(const Call<T>& call, Index* labels) {
-  return try_binary(call, false, [&](auto binary) { return binary.decode(labels); }) ||
+  return try_binary<BinaryMaxima>(call, [&](auto binary) { return binary.decode(labels); }) ||
          in_general(call, [&](auto calls) { return calls.decode(labels); });
 }
 

@@ -90,7 +90,7 @@ class LabelsInLanes {
   // Where an edge's row lies in the array that is being read or written.
   FCL_INLINE const T* locate(const Edge& edge) const { return array_ + place(edge); }
 
-  // An array like the emissions is filled by these three: a vector at a time, or at the end from a
+  // An array like the emissions is filled by these three: a row at a time, or at the end from a
   // plane.
   void begin_writing(const Block& block, T* array) {
     array_ = array;
@@ -100,11 +100,13 @@ class LabelsInLanes {
     }
   }
 
-  template <class Size>
-  FCL_INLINE void write(T* array, const Edge& edge, Index at, V values, Size size) const {
-    array += place(edge) + at;
-    at + kLanes < size ? store(array, values)
-                       : store_first(array, values, structure_.label_count - at);
+  template <class Size, class Value>
+  FCL_INLINE void write(T* array, const Edge& edge, Size size, const Value& value) const {
+    array += place(edge);
+    const Index last = structure_.label_count - kLanes;  // That vector overlaps the one before.
+    if (size == kLanes) return store_first(array, value(0), structure_.label_count);
+    for (Index at = 0; at + kLanes < size; at += kLanes) store(array + at, value(at));
+    store(array + last, value(last));
   }
 
   void end_writing(const Block&, T*, const T*) const {}
@@ -122,12 +124,15 @@ class LabelsInLanes {
   template <class Semiring>
   FCL_INLINE void send_up(const Table<T>& table, const T* rows, T* results, Index count,
                           Index stride) const {
-    multiply<Semiring>(Product<T>{{rows, stride, 1},
-                                  {table.weights, table.stride, kLanes},
-                                  {results, stride, kLanes},
-                                  count,
-                                  table.size,
-                                  row_size_ / kLanes});
+    const Product<T> product{{rows, stride, 1},
+                             {table.weights, table.stride, kLanes},
+                             {results, stride, kLanes},
+                             count,
+                             table.size,
+                             row_size_ / kLanes};
+    if (count > 1 || product.width > 2) return multiply<Semiring>(product);
+    // For a small table of a row's own, choosing tiles would take longer than multiplying.
+    multiply_columns<Semiring, 1, 2>(product, 0, 1, 0);
   }
 
   // Sums over the parent's labels. The table is now the other way round.

@@ -5,6 +5,8 @@
 
 namespace fcl::tree_crf {
 
+constexpr std::uint64_t kChildrenPerRecentring = 8;
+
 struct Order::Vertex {
   Index parent;
   Index children;
@@ -21,8 +23,7 @@ Order::Order(const Structure& structure, Index samples, Workspace& workspace)
 template <bool Masked>
 bool Order::list_leaves(Index first_sample, Index samples, Index* listed, Index* present) {
   const Index nodes = structure_.nodes;
-  Step* next = steps;
-  Index absent = 0;
+  Index leaves = 0, absent = 0;
   for (Index sample = 0; sample < samples; ++sample) {
     const Index* parents = structure_.parents + (first_sample + sample) * nodes;
     const std::uint8_t* mask = Masked ? structure_.mask + (first_sample + sample) * nodes : nullptr;
@@ -46,12 +47,12 @@ bool Order::list_leaves(Index first_sample, Index samples, Index* listed, Index*
       ++vertices[parent].children;
     }
     for (Index node = 0; node < length; ++node) {
-      next->node = node;
-      next->row = std::int32_t(sample);
-      next += vertices[node].children == 0;
+      steps[leaves].node = node;
+      steps[leaves].row = std::int32_t(sample);
+      leaves += vertices[node].children == 0;
     }
   }
-  *listed = next - steps;
+  *listed = leaves;
   *present = samples * nodes - absent;
   return true;
 }
@@ -66,20 +67,21 @@ Index Order::find(Index first_sample, Index samples) {
                             : list_leaves<false>(first_sample, samples, &listed, &present);
   if (!in_range) return -1;
   const Index stride = structure_.nodes + 1;
-  Step *step = steps, *next = steps + listed;
-  for (Index wave = 0; step != next; ++wave) {
-    for (const Step* end = next; step != end; ++step) {
-      Vertex* vertices = vertices_ + step->row * stride;
-      const Index parent = vertices[step->node].parent, heard = vertices[parent].heard++;
-      step->parent = parent;
-      step->wave = wave;
-      step->turn = (heard != 0) + ((heard - (heard != 0)) & (kTurns - 1));
-      next->node = parent;
-      next->row = step->row;
-      next += heard + 1 == vertices[parent].children;
+  for (Index position = 0, wave = 0; position < listed; ++wave) {
+    for (const Index end = listed; position < end; ++position) {
+      Step& step = steps[position];
+      Vertex* vertices = vertices_ + step.row * stride;
+      const Index parent = vertices[step.node].parent, heard = ++vertices[parent].heard;
+      step.parent = parent;
+      step.wave = wave;
+      step.first_child = heard == 1;
+      step.recentres = heard % kChildrenPerRecentring == 0;
+      steps[listed].node = parent;
+      steps[listed].row = step.row;
+      listed += heard == vertices[parent].children;
     }
   }
-  if (next - steps != present) return -1;
+  if (listed != present) return -1;
   link_steps(present);
   return present;
 }

@@ -67,8 +67,8 @@ class alignas(64) Pass {  // Jobs lie side by side, and must not share a cache l
       Edge& edge = edges[count] = cursor.edge();
       prefetch_edge(edge, cursor.starts_step());
       edge.present = layout.present(edge.row, edge.step->node);
-      if (edge.step->parent >= 0)
-        edge.linked = edge.present & layout.present(edge.row, edge.step->parent);
+      const Index parent = edge.step->parent;
+      edge.linked = parent < 0 ? 0 : edge.present & layout.present(edge.row, parent);
       if (__builtin_expect(edge.linked != edge.present || !edge.linked, false)) {
         pass.visit_unlinked(edge);
       }
@@ -110,16 +110,24 @@ class alignas(64) Pass {  // Jobs lie side by side, and must not share a cache l
     return edge.step->wave == 0 && edge.linked == edge.present ? zeros : plane + edge.place;
   }
 
-  // Stores the beliefs less their top. That is +inf if any is NaN, and -inf if every
-  // label is forbidden. The exponentials come later, when many rows can overlap their latency.
-  template <class Size>
-  FCL_INLINE V find_beliefs(const T* emissions, const T* incoming, T* result, Size size) const {
+  // The largest belief in each lane, or +inf if any is NaN. Calls keep(offset, beliefs) on the way.
+  template <class Size, class Keep>
+  FCL_INLINE V find_tops(const T* emissions, const T* incoming, Size size, const Keep& keep) const {
     V top = broadcast(-kInfinity<T>);
     for (Index at = 0; at < size; at += kLanes) {
-      const V belief = layout.pad(load(emissions + at), at) + load(incoming + at);
-      top = max(top, nan_to_infinity(belief));
+      const V beliefs = layout.pad(load(emissions + at), at) + load(incoming + at);
+      top = max(top, nan_to_infinity(beliefs));
+      keep(at, beliefs);
     }
-    top = Layout::across_labels(top, kLargest);
+    return top;
+  }
+
+  // Stores the beliefs less their top, which it returns. That is +inf if any is NaN, and -inf if
+  // every label is forbidden. Exponentials come later, when many rows can hide their latency.
+  template <class Size>
+  FCL_INLINE V find_beliefs(const T* emissions, const T* incoming, T* result, Size size) const {
+    const V top = Layout::across_labels(
+        find_tops(emissions, incoming, size, [](Index, V) FCL_LAMBDA {}), kLargest);
     for (Index at = 0; at < size; at += kLanes) {
       // In this order, a huge emission does not swallow the messages.
       store(result + at, layout.pad(load(emissions + at), at) - finite(top) + load(incoming + at));

@@ -29,8 +29,6 @@ struct Scores {
   T* start;        // ([nodes,] labels)
 };
 
-constexpr int kTurns = 8;
-
 // A row holds one node's scores in whole vectors: for one sample with the labels in the lanes, or
 // for a vector's worth of samples with a vector per label. A step visits a node in all the rows of
 // a block, or where samples have their own trees, in one. Children come before their parents.
@@ -39,8 +37,8 @@ struct Step {
   Index above;       // The position of the parent's step. Like `parent`, it is -1 for a root.
   Index wave;        // 0 for leaves. No step of a wave waits for another, so they can go together.
   std::int32_t row;  // The first that it visits, counted within the block.
-  std::uint8_t
-      turn;  // 0 if it is the first to send to its parent, and then 1 to kTurns, in a cycle.
+  bool first_child;  // Is it the first that the upward pass sends to its parent?
+  bool recentres;    // Every few children do, or their messages would add up far from zero.
 };
 
 // Each job takes an equal run of blocks of rows. If there are `cuts`, all rows form one block, and

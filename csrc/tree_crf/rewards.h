@@ -5,7 +5,7 @@
 // down, a pair (p, k) gets P(k | p) * (gradient[p] + marginal[p] * (reward[k] - expected[p])).
 #pragma once
 
-#include "tree_crf/downward.h"
+#include "tree_crf/descent.h"
 
 namespace fcl::FCL_TARGET::crf {
 
@@ -48,7 +48,7 @@ class RewardsUpward : public Pass<Layout, Direction::kUp> {
  private:
   FCL_OUTLINE void visit_unlinked(const Edge& edge) const {
     if (edge.linked) return;
-    if (edge.step->parent >= 0 && edge.step->turn == 0) {
+    if (edge.step->parent >= 0 && edge.step->first_child) {
       copy_row(planes_.rewards + edge.above, zeros, row_size);
     }
     if (edge.present) find_rewards(edge, row_size);
@@ -90,7 +90,7 @@ class RewardsUpward : public Pass<Layout, Direction::kUp> {
         store(expected + at, sum >= kLeastSumForRewards<T> ? total / sum : V{});
       }
       if (this->is_lost(sums, kLeastSumForRewards<T>, size)) redo_in_log_space(edge);
-      const T* before = this->unless_empty(edge.step->turn == 0, above);
+      const T* before = this->unless_empty(edge.step->first_child, above);
       for (Index at = 0; at < size; at += kLanes) {
         store(above + at,
               load(before + at) + Layout::select(edge.linked, load(expected + at), V{}));
@@ -147,8 +147,10 @@ class RewardsDownward : public Descent<Layout> {
   template <class Size>
   FCL_INLINE void set_gradient(const Edge& edge, const T* shares, Size size) const {
     const T *marginals = planes_.marginals + edge.place, *rewards = plane + edge.place;
+    // The shares sum to zero but for rounding, which would build up along a deep tree.
+    const V excess = this->sum_of(shares, size);
     this->set(edge, size, [&](Index at) FCL_LAMBDA {
-      return load(shares + at) + load(marginals + at) * load(rewards + at);
+      return load(shares + at) + load(marginals + at) * (load(rewards + at) - excess);
     });
   }
 

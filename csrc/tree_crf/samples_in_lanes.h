@@ -121,8 +121,8 @@ class SamplesInLanes {
 
   void begin_writing(const Block&, float*) const {}
 
-  template <class Size>
-  static FCL_INLINE void write(float*, const Edge&, Index, Floats, Size) {}
+  template <class Size, class Value>
+  static FCL_INLINE void write(float*, const Edge&, Size, const Value&) {}
 
   FCL_OUTLINE void end_writing(const Block& block, float* array, const float* plane) const {
     for (Index row = block.rows.begin; row < block.rows.end; ++row) {

@@ -77,7 +77,8 @@ FCL_INLINE void logarithms(V (&x)[Count]) {
 }
 
 // Applies `function` to `count` vectors, which `read(i)` gives and `write(i, vector)` takes.
-template <int Group = 4, class Read, class Function, class Write>
+// A larger group would spill registers.
+template <int Group = FCL_REGISTERS / 8, class Read, class Function, class Write>
 FCL_INLINE void apply_in_groups(Index count, const Read& read, const Function& function,
                                 const Write& write, Index first = 0) {
   for (; first + Group <= count; first += Group) {

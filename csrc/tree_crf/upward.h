@@ -33,6 +33,7 @@ class Upward : public Pass<Layout, Direction::kUp> {
   double* const totals;
 
  private:
+  // Adding a shift of this size to a message costs it at most three bits.
   static constexpr T kSmallShift = 8;
 
   struct Shifts {
@@ -51,15 +52,11 @@ class Upward : public Pass<Layout, Direction::kUp> {
     const T *emissions = layout.read(edge, result),
             *incoming = this->incoming_of(edge, messages_.weights);
     if constexpr (Semiring::kSums) return Base::find_beliefs(emissions, incoming, result, size);
-    V top = broadcast(-kInfinity<T>);
-    for (Index at = 0; at < size; at += kLanes) {
-      const V belief = layout.pad(load(emissions + at), at) + load(incoming + at);
-      top = max(top, nan_to_infinity(belief));
-      store(result + at, belief);
-    }
-    return top;
+    return this->find_tops(emissions, incoming, size,
+                           [=](Index at, V beliefs) FCL_LAMBDA { store(result + at, beliefs); });
   }
 
+  // Puts a node's weights, or after maxima its beliefs, in place of its incoming messages.
   template <class Size>
   FCL_INLINE void keep(const Edge& edge, const T* weights, Size size) const {
     const V absent = broadcast(-kInfinity<T>);
@@ -71,7 +68,7 @@ class Upward : public Pass<Layout, Direction::kUp> {
   }
 
   FCL_OUTLINE void visit_unlinked(const Edge& edge) {
-    if (edge.step->parent >= 0 && edge.step->turn == 0 && !edge.linked) {
+    if (edge.step->parent >= 0 && edge.step->first_child && !edge.linked) {
       copy_row(messages_.weights + edge.above, zeros, row_size);
     }
     if (const Samples roots = edge.present & ~edge.linked) {
@@ -130,7 +127,7 @@ class Upward : public Pass<Layout, Direction::kUp> {
     for (Index index = 0; index < count; ++index) {
       const Edge& edge = edges[index];
       T* above = messages_.weights + edge.above;
-      const T* before = this->unless_empty(edge.step->turn == 0, above);
+      const T* before = this->unless_empty(edge.step->first_child, above);
       Semiring::kSums ? send_sums(index, before, above, size)
                       : send_maxima(index, before, above, size);
     }
@@ -158,7 +155,7 @@ class Upward : public Pass<Layout, Direction::kUp> {
       copy_row(messages_.sums + edge.place, sums, size);
     }
     add_to_totals(edge.row, edge.linked, load(tops_ + index * kLanes));
-    if (__builtin_expect(!shifts.are_small || edge.step->turn == kTurns, false)) {
+    if (__builtin_expect(!shifts.are_small || edge.step->recentres, false)) {
       return add_to_totals(edge.row, edge.linked,
                            receive(edge.linked, before, above, logs, shifts.row, size));
     }
@@ -176,15 +173,19 @@ class Upward : public Pass<Layout, Direction::kUp> {
           const Index at = run.begin * stride;
           layout.template send_up<Semiring>(table, weights_ + at, products + at, run.size(),
                                             stride);
-          layout.spread(table.shifts, table.shifts + table.padded, shifts_ + at);
-          MaskOf<V> large{};
-          for (Index label = 0; Semiring::kSums && label < row_size; label += kLanes) {
-            const V shift = load(shifts_ + at + label);
-            large |= (max(shift, -shift) > kSmallShift) & (shift > -kInfinity<T>);
-          }
-          const Shifts shifts{shifts_ + at, !any(large)};
+          const Shifts shifts = keep_shifts(shifts_ + at);
           for (Index index = run.begin; index < run.end; ++index) edge_shifts_[index] = shifts;
         });
+  }
+
+  FCL_INLINE Shifts keep_shifts(T* row) const {
+    layout.spread(table.shifts, table.shifts + table.padded, row);
+    MaskOf<V> large{};
+    for (Index at = 0; Semiring::kSums && at < row_size; at += kLanes) {
+      const V shift = load(row + at);
+      large |= (max(shift, -shift) > kSmallShift) & (shift > -kInfinity<T>);
+    }
+    return {row, !any(large)};
   }
 
   // Replaces the entries of a message that underflowed. Each is split between the shifts, which

@@ -64,7 +64,7 @@ def _route(problem: Problem) -> tuple[Problem, str, bool]:
         may_skip_dispatcher(problem)
         and getattr(problem.emissions, "is_cpu", False)
         and choose_backend(_CPU) == "cpu"
-        and cpu.accepts(problem)  # In a fifth of the time that the checks below take.
+        and cpu.accepts(problem)  # In a fraction of the time of the checks below.
     ):
         return problem, "cpu", True
     problem = promote_scores(problem)
@@ -111,19 +111,21 @@ def _through_reference(
 def _differentiate(ctx: Any, grad: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
     (call, backend, options), needed = ctx.how, ctx.needs_input_grad
     *fields, saved = ctx.saved_tensors
-    wanted = needed[:_SCORES]
+    problem, wanted = Problem._make(fields), needed[:_SCORES]
     if grad is None:
         return (None,) * len(needed)
     if torch.is_grad_enabled():
-        found = _through_reference(call.reference, Problem._make(fields), options, wanted, grad)
+        found = _through_reference(call.reference, problem, options, wanted, grad)
     else:
         if saved is None:  # A graph that was captured without gradients is now being trained.
-            saved = call.forward_op(*fields, backend, True, *options)[1]
+            saved = call.forward_op(*problem, backend, True, *options)[1]
         if may_skip_dispatcher((saved, grad)):
-            *fields, saved, grad = passes.make_dense((*fields, saved, grad))
-            found = call.backward(Problem._make(fields), backend, saved, grad, wanted, *options)
+            if not (backend == "cpu" and cpu.accepts(problem)):  # A hook may have changed them.
+                problem = Problem._make(passes.make_dense(problem))
+            saved, grad = passes.make_dense((saved, grad))
+            found = call.backward(problem, backend, saved, grad, wanted, *options)
         else:
-            found = call.backward_op(*fields, backend, saved, grad, wanted, *options)
+            found = call.backward_op(*problem, backend, saved, grad, wanted, *options)
     return tuple([found[at] if is_needed else None for at, is_needed in enumerate(needed)])
 
 

@@ -129,6 +129,18 @@ def test_a_chain_of_100_000_nodes_stays_precise(batch):
 
 
 @pytest.mark.parametrize("batch", [1, 8])
+def test_gradients_of_marginals_stay_precise_along_a_chain(batch):
+    scores = torch.randn(batch, 30_000, 5), torch.randn(5, 5)
+    incoming, found = torch.randn_like(scores[0]), []
+    for dtype in (torch.float32, torch.float64):
+        leaves = [score.to(dtype, copy=True).requires_grad_() for score in scores]
+        marginals = functional.tree_crf_marginals(*leaves, torch.arange(30_000) - 1)
+        found.append(torch.autograd.grad(marginals, leaves, incoming.to(dtype)))
+    for got, truth in zip(*found, strict=True):
+        assert (got - truth).norm() < 5e-6 * truth.norm()
+
+
+@pytest.mark.parametrize("batch", [1, 8])
 def test_a_star_of_10_000_nodes_stays_precise(batch):
     problem = random_problem(0, batch, 2, 3, own_trees=False, masked=False, counts=False)
     problem |= {

@@ -86,6 +86,16 @@ def test_marginals_may_be_changed_in_place_and_differentiated_twice(device):
     torch.testing.assert_close(emissions.grad, expected)
 
 
+def test_saved_tensors_may_come_back_with_other_strides(device):
+    def spread_out(tensor):
+        return torch.stack([tensor, tensor], -1)[..., 0]
+
+    problem = convert(small_problem(), device=device)
+    expected = all_results(problem)
+    with torch.autograd.graph.saved_tensors_hooks(torch.detach, spread_out):
+        assert_results_close(all_results(problem), expected, 1e-12)
+
+
 def test_per_sample_gradients_by_vmap():
     problem = small_problem(own_trees=False, table_axes=2)
     emissions, transitions, parents = (problem[x] for x in ("emissions", "transitions", "parents"))
