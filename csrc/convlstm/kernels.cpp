@@ -16,7 +16,7 @@ Outcome forward(const Layer& layer, const Results& results, Index threads) {
   PlanRequest request{kLanes, threads, 0, false, false, false};
   for (;;) {
     const Schedule schedule = choose_schedule(layer, request);
-    if (prefers_narrow(layer, kLanes, schedule)) break;
+    if (prefers_narrow(layer, request, schedule)) break;
     meter.weigh(threads);
     if (run_schedule(layer, schedule, meter, results)) return {schedule, meter.exposure()};
     request.exposure = 1.5 * meter.exposure();  // Later frames may be somewhat larger still.

@@ -5,6 +5,7 @@
 #include <cmath>
 #include <limits>
 
+#include "convlstm/cost.h"
 #include "convlstm/winograd.h"
 
 namespace fcl {
@@ -17,29 +18,9 @@ constexpr double kInfinity = std::numeric_limits<double>::infinity();
 constexpr double kMaxErrorGrowth = 130;
 constexpr double kMaxExposedError = 1000;
 
-// Cycles for one vector, fitted to the times of every plan on random shapes on a Zen 3 core.
-constexpr double kMultiplyAdd = 0.58;
-constexpr double kGradientMultiplyAdd = 0.65;
-constexpr double kStoreSum = 3.2;
-constexpr double kSpillSum = 5.5;
-constexpr double kLoadWeight = 1;
-constexpr double kTransformData = 7.1;
-constexpr double kTransformSums = 0.8;
-constexpr double kReadTap = 5.7;
-constexpr double kCombineTap = 0.95;
-constexpr double kTransformWeight = 2;
-constexpr double kTransformWeightGradient = 7;
-constexpr double kStreamFromMemory = 6.9;
-constexpr double kVisitTile = 15;
-constexpr double kUpdateState = 100;
-constexpr double kPassOnSums = 80;
-constexpr double kNarrowMultiplyAdd = 0.62, kNarrowUpdateState = 135;
-constexpr double kGatherRow = 8, kVisitBlock = 300, kCopyWeight = 2, kReadSingle = 2;
 constexpr double kWorthAThread = 40000;  // Several times the cost of starting a parallel loop.
 
-constexpr double kSharedCacheBytes = 18 << 20;
-constexpr Index kSumsBytes = 400 << 10;          // A block's sums should stay in a 512 KB L2 cache.
-constexpr Index kFreshWeightsBytes = 288 << 10;  // And so should weights between making and use.
+constexpr Index kFreshWeightsBytes = 288 << 10;  // To stay in L2 between their making and use.
 constexpr Index kMaxBlockRows = 96;
 constexpr Index kMaxChunk = 256;
 constexpr double kMaxKeptBytes = 512 << 20, kMaxFrugalKeptBytes = 8 << 20;
@@ -56,8 +37,6 @@ constexpr auto kErrorVariances = [] {
   }
   return variances;
 }();
-
-Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 
 // The size of the fewest equal parts, each a multiple of `unit` and about `most` at most.
 Index even_part(Index total, Index most, Index unit) {
@@ -89,101 +68,39 @@ AxisChoices axis_choices(const Layer& layer, int axis) {
   return choices;
 }
 
-// The sizes of the products, which no algorithm changes.
-struct Products {
-  Index hidden_planes, planes;
-  Index depth, vectors, blocks;
-};
-
-Products products_of(const Layer& layer, const PlanRequest& request) {
-  const Index hidden = ceil_div(layer.hidden_channels, request.lanes);
-  const Index recurrent = layer.weight_hh.data ? hidden : 0;
-  const Index planes = recurrent + ceil_div(layer.in_channels, request.lanes);
-  if (!request.backward) {
-    return {hidden, planes, recurrent * request.lanes + layer.in_channels, kGates * hidden, hidden};
-  }
-  const Index vectors = request.input_gradient ? planes : hidden;
-  return {hidden, planes, kGates * hidden * request.lanes, vectors,
-          ceil_div(vectors, kBlockVectors)};
-}
-
-// Sets the plan's block sizes and returns the cycles that a step should take on one thread.
-double size_blocks(const Layer& layer, const PlanRequest& request, const Products& products,
-                   Plan& plan) {
+void size_blocks(const Layer& layer, const PlanRequest& request, const Products& products,
+                 Plan& plan) {
   const Index rows = layer.batch * plan.tiles;
-  const Index block_bytes = plan.points * kBlockVectors * request.lanes * Index{sizeof(float)};
-  const double entries = double(products.depth) * products.vectors;
-  const double weights = plan.points * entries,
-               weight_bytes = weights * request.lanes * sizeof(float);
-  // Each run of rows makes or reads all the weights again, which can cost more than spilled sums.
-  const Index least_rows = !plan.keep_weights                 ? kMaxBlockRows
-                           : weight_bytes > kSharedCacheBytes ? kMaxBlockRows / 2
-                                                              : 1;
-  const Index most_rows = std::max(kSumsBytes / block_bytes, least_rows);
-  plan.block_rows = even_part(rows, std::min(most_rows, kMaxBlockRows), kRegisterRows);
-  const Index fresh_bytes = block_bytes / plan.points * (layer.taps + plan.axis[2].points);
-  // With few rows, reading the taps takes longest, and short chunks spread that over the products.
-  const Index most_depth =
-      plan.keep_weights ? kMaxChunk
-                        : std::min(kFreshWeightsBytes / fresh_bytes, std::max<Index>(8 * rows, 32));
-  plan.chunk = even_part(products.depth, std::min(most_depth, kMaxChunk),
+  Index most_rows = kMaxBlockRows, most_depth = kMaxChunk;
+  if (plan.keep_weights) {
+    // Reading weights from memory once more costs more than sums that spill from the cache.
+    const Index least_rows =
+        products.weight_bytes(plan) > kSharedCacheBytes ? kMaxBlockRows / 2 : 1;
+    most_rows = std::clamp(kSumsBytes / products.row_bytes(plan), least_rows, most_rows);
+  } else {
+    const Index depth_bytes =
+        (layer.taps + plan.axis[2].points) * kBlockVectors * products.vector_bytes;
+    // With few rows, reading the taps takes longest, and short chunks spread that over the
+    // products.
+    most_depth =
+        std::min({most_depth, kFreshWeightsBytes / depth_bytes, std::max<Index>(8 * rows, 32)});
+  }
+  plan.block_rows = even_part(rows, most_rows, kRegisterRows);
+  plan.chunk = even_part(products.depth, most_depth,
                          request.backward ? kBlockVectors * request.lanes : request.lanes);
   if (forced.block_rows) plan.block_rows = forced.block_rows;
   if (forced.chunk) plan.chunk = forced.chunk * kBlockVectors * request.lanes;
-
-  const double points = plan.points, row_blocks = ceil_div(rows, plan.block_rows);
-  const double store_sum = plan.block_rows * block_bytes > kSumsBytes ? kSpillSum : kStoreSum;
-  double multiply =
-      weights * (rows * (kMultiplyAdd + store_sum / plan.chunk) + row_blocks * kLoadWeight);
-  double taps_in_lines = layer.kernel[2];
-  for (int axis = 0; axis < kAxes - 1; ++axis) {
-    taps_in_lines *=
-        plan.axis[axis].points * (plan.axis[axis].algorithm == kDirect ? 1 : layer.kernel[axis]);
-  }
-  double prepare =
-      weights * kTransformWeight + entries * (layer.taps * kReadTap + taps_in_lines * kCombineTap);
-  if (plan.keep_weights) {
-    const double most_bytes = layer.frugal ? kMaxFrugalKeptBytes : kMaxKeptBytes;
-    if (weight_bytes > most_bytes && !forced.weights) return kInfinity;
-    const double stream =
-        weights * kStreamFromMemory * std::min(weight_bytes / kSharedCacheBytes, 1.0);
-    // Prefetching hides most of the shorter of the two.
-    multiply =
-        std::max(multiply, stream * row_blocks) + 0.1 * std::min(multiply, stream * row_blocks);
-    prepare = (prepare + stream) / layer.steps;
-  } else {
-    prepare *= row_blocks;
-  }
-  const double passes = plan.axis[0].points > 1 ? 1.5 : 1;  // The costs are those of two axes.
-  double per_tile =
-      products.hidden_planes * (kGates * points * kTransformSums * passes + kVisitTile) +
-      products.planes * (points * kTransformData * passes + kVisitTile / 4);
-  if (request.weight_gradient) {
-    per_tile += points * products.planes * (products.depth * kGradientMultiplyAdd + kTransformData);
-    prepare += weights * kTransformWeightGradient * std::max(rows / 128.0, 1.0 / layer.steps);
-  }
-  const double updates = double(layer.batch) * layer.pixels * products.hidden_planes;
-  return multiply + prepare + rows * per_tile +
-         updates * (layer.weight_hh.data ? kUpdateState : kPassOnSums);
 }
 
-double weight_bytes_of(const Layer& layer) {
-  const Index depth = (layer.weight_hh.data ? layer.hidden_channels : 0) + layer.in_channels;
-  return double(kGates * layer.hidden_channels) * depth * layer.taps * sizeof(float);
+Index threads_worth(double cycles, Index most) {
+  return Index(std::clamp<double>(cycles / kWorthAThread, 1, most));
 }
 
 // With few rows, smaller blocks are the only way to give every thread the same number of products.
-void share_among_threads(const Layer& layer, const PlanRequest& request, const Products& products,
-                         Plan& plan) {
-  if (forced.block_rows) {
-    plan.threads = request.threads;
-    return;
-  }
-  plan.threads = Index(std::clamp<double>(plan.cycles / kWorthAThread, 1, request.threads));
+void balance_runs(const Layer& layer, const Products& products, Plan& plan) {
   const Index rows = layer.batch * plan.tiles, most_runs = ceil_div(rows, kRegisterRows);
   // While the weights stay in each core's cache, more runs cost little, and spare sharing tiles.
-  const bool in_cache =
-      plan.keep_weights && weight_bytes_of(layer) * plan.points / layer.taps <= 2 * kSumsBytes;
+  const bool in_cache = plan.keep_weights && products.weight_bytes(plan) <= 2 * kSumsBytes;
   const Index items_per_run = in_cache ? 1 : products.blocks;
   const auto is_balanced = [&](Index items) {
     return 8 * items >= 7 * ceil_div(items, plan.threads) * plan.threads;
@@ -193,10 +110,24 @@ void share_among_threads(const Layer& layer, const PlanRequest& request, const P
   plan.block_rows = ceil_div(rows, runs);
 }
 
+// Sizes the blocks of a plan whose algorithms are set, shares them out and estimates its time.
+void complete(const Layer& layer, const PlanRequest& request, const Products& products,
+              Plan& plan) {
+  size_blocks(layer, request, products, plan);
+  plan.threads = 1;
+  plan.cycles = tiled_cycles(layer, request, products, plan);
+  plan.threads = forced.block_rows ? request.threads : threads_worth(plan.cycles, request.threads);
+  if (plan.threads == 1) return;
+  if (!forced.block_rows) balance_runs(layer, products, plan);
+  plan.cycles = tiled_cycles(layer, request, products, plan);
+}
+
 void form_teams_and_waves(const Layer& layer, const PlanRequest& request, const Products& products,
                           Plan& plan) {
   const Index all_rows = layer.batch * plan.tiles;
-  const double weight_bytes = weight_bytes_of(layer);
+  const double weight_bytes = double(kGates * layer.hidden_channels) *
+                              (layer.hidden_channels + layer.in_channels) * layer.taps *
+                              sizeof(float);
   // Teams share the weights, and the threads of one team the tiles: share whichever is less.
   const bool few_tiles = layer.steps * all_rows < kGates * layer.hidden_channels;
   plan.teams =
@@ -207,7 +138,7 @@ void form_teams_and_waves(const Layer& layer, const PlanRequest& request, const 
   if (!forced.block_rows) plan.block_rows = even_part(rows, plan.block_rows, kRegisterRows);
 
   // A wave gives each thread the same number of products, or so many that the rest is small.
-  const double block_cycles = plan.cycles * plan.block_rows / all_rows;
+  const double block_cycles = plan.cycles * plan.threads * plan.block_rows / all_rows;
   Index wave_blocks = Index(std::ceil(2 * kWorthAThread * team_threads / block_cycles));
   while (wave_blocks * products.blocks % team_threads != 0 &&
          wave_blocks * products.blocks < 8 * team_threads) {
@@ -224,21 +155,6 @@ void form_teams_and_waves(const Layer& layer, const PlanRequest& request, const 
   if (!request.weight_gradient) wanted = 1;
   plan.history_rows =
       std::min(ceil_div(wanted, plan.wave_rows) * plan.wave_rows, layer.steps * rows);
-}
-
-// What a forward step should take with pixels in the lanes.
-double narrow_cycles(const Layer& layer, Index lanes) {
-  const double vectors = double(layer.batch) * ceil_div(layer.pixels, lanes);
-  const double blocks = double(layer.batch) * ceil_div(layer.pixels, kBlockVectors * lanes);
-  // Both kinds of kernel skip h while it is zero, which saves these about twice as much.
-  const double steps_with_hidden = layer.h_0.data ? 1 : 1 - 0.5 / layer.steps;
-  const double depth = (layer.hidden_channels * steps_with_hidden + layer.in_channels) * layer.taps;
-  const double weights = depth * kGates * layer.hidden_channels;
-  const bool has_gaps = layer.input.data && layer.input.stride[3] != 1;
-  const double single_reads = has_gaps ? double(layer.in_channels) * layer.taps * lanes : 0;
-  return vectors * (single_reads * kReadSingle + weights * kNarrowMultiplyAdd +
-                    layer.hidden_channels * kNarrowUpdateState) +
-         blocks * (depth * kGatherRow + kVisitBlock) + weights * kCopyWeight / layer.steps;
 }
 
 bool is_forced(const Plan& plan) {
@@ -274,15 +190,16 @@ Plan choose_plan(const Layer& layer, const PlanRequest& request) {
         if (growth > kMaxErrorGrowth || request.exposure > plan.exposure_limit) continue;
         for (const bool keep_weights : {false, true}) {
           if (forced.weights && forced.weights != 1 + keep_weights) continue;
+          const double most_bytes = layer.frugal ? kMaxFrugalKeptBytes : kMaxKeptBytes;
+          if (keep_weights && !forced.weights && products.weight_bytes(plan) > most_bytes) continue;
           plan.keep_weights = keep_weights;
-          plan.cycles = size_blocks(layer, request, products, plan);
+          complete(layer, request, products, plan);
           if (is_forced(plan) != is_forced(best) ? is_forced(plan) : plan.cycles < best.cycles)
             best = plan;
         }
       }
     }
   }
-  share_among_threads(layer, request, products, best);
   if (request.backward) form_teams_and_waves(layer, request, products, best);
   return best;
 }
@@ -325,18 +242,20 @@ Schedule choose_schedule(const Layer& layer, const PlanRequest& request) {
   return {steps, ahead, span, std::min(steps.exposure_limit, ahead.exposure_limit), cycles};
 }
 
-bool prefers_narrow(const Layer& layer, Index lanes, const Schedule& schedule) {
+bool prefers_narrow(const Layer& layer, const PlanRequest& request, const Schedule& schedule) {
   const bool pads_with_zeros = layer.padding_mode == PaddingMode::kZeros || layer.taps == 1;
   if (!pads_with_zeros || layer.pixels + layer.taps > kMostNarrowPixels) return false;
   if (forced.lanes) return forced.lanes == 2;
-  return narrow_cycles(layer, lanes) < schedule.cycles;
+  // Compared as if on the same threads, since tiles would repay more of them only by being slower.
+  const Index blocks = layer.batch * ceil_div(layer.pixels, kBlockVectors * request.lanes);
+  return narrow_cycles(layer, request.lanes) / std::min(schedule.steps.threads, blocks) <
+         schedule.cycles;
 }
 
 Index narrow_threads(const Layer& layer, Index lanes, Index threads) {
   if (forced.lanes) return threads;
-  const double blocks = layer.batch * ceil_div(layer.pixels, kBlockVectors * lanes);
-  return Index(std::clamp<double>(std::min(narrow_cycles(layer, lanes) / kWorthAThread, blocks), 1,
-                                  threads));
+  const Index blocks = layer.batch * ceil_div(layer.pixels, kBlockVectors * lanes);
+  return threads_worth(narrow_cycles(layer, lanes), std::min(threads, blocks));
 }
 
 void override_plans(const PlanOverride& choices) { forced = choices; }

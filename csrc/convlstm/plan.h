@@ -33,7 +33,7 @@ struct Plan {
   Index wave_rows;     // Tiles that are transformed before their products run.
   Index history_rows;  // Tiles that are gathered before the weight gradient takes them in.
   double exposure_limit;
-  double cycles;  // That a step should take on one thread.
+  double cycles;  // That a step should take.
 };
 
 // Rounding errors in a tile are in proportion to the largest sum that any of its values could
@@ -63,7 +63,7 @@ Layer recurrent_part(const Layer& layer);
 constexpr Index kMostNarrowPixels = 1 << 29;
 
 // Whether they should run the layer, in place of that schedule, and on how many threads.
-bool prefers_narrow(const Layer& layer, Index lanes, const Schedule& schedule);
+bool prefers_narrow(const Layer& layer, const PlanRequest& request, const Schedule& schedule);
 Index narrow_threads(const Layer& layer, Index lanes, Index threads);
 
 // For tests and tuning: restricts the choice on this process. Zero leaves a choice free.

@@ -61,17 +61,14 @@ class Weights {
   void prepare() {
     if (!plan_.keep_weights || prepared_) return;
     prepared_ = true;
-    engine_.parallel(blocks() * chunks_, [&](Index item, Index worker) {
-      const Range depth = depth_of(item % chunks_, 0);
-      for (Index first = depth.begin; first < depth.end; first += kLanes) {
-        const Range rows{first, min(first + kLanes, depth.end)};
-        const float* taps = pack_taps(item / chunks_, rows, worker);
-        for (Index line = 0; line < lines_.count; ++line) {
-          lines_.transform(line, taps, rows.size(),
-                           {slot(item) + line * lines_.points * point_stride_ +
-                                (first - depth.begin) * kBlockFloats,
-                            point_stride_});
-        }
+    const Index depth_planes = ceil_div(depth_, kLanes);
+    engine_.parallel(blocks() * depth_planes, [&](Index item, Index worker) {
+      const Index block = item / depth_planes, first = item % depth_planes * kLanes;
+      const Range depth{first, min(first + kLanes, depth_)};
+      const float* taps = pack_taps(block, depth, worker);
+      for (Index line = 0; line < lines_.count; ++line) {
+        float* const points = kept(block, first) + line * lines_.points * point_stride_;
+        lines_.transform(line, taps, depth.size(), {points, point_stride_});
       }
     });
   }
@@ -99,7 +96,7 @@ class Weights {
                       depth.begin > first_depth};
       const PointStrides strides{left.point_stride(), point_stride_, engine_.sums_stride};
       if (plan_.keep_weights) {
-        product.right = slot(block * chunks_ + chunk) + depth.begin % plan_.chunk * kBlockFloats;
+        product.right = kept(block, depth.begin);
         multiply_at_points<false>(product, strides, plan_.points);
         continue;
       }
@@ -116,6 +113,10 @@ class Weights {
 
  private:
   float* slot(Index index) const { return data_ + index * slot_floats_; }
+
+  float* kept(Index block, Index depth) const {
+    return slot(block * chunks_ + depth / plan_.chunk) + depth % plan_.chunk * kBlockFloats;
+  }
 
   Range depth_of(Index chunk, Index first_depth) const {
     return {max(chunk * plan_.chunk, first_depth), min((chunk + 1) * plan_.chunk, depth_)};

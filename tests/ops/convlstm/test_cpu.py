@@ -77,15 +77,17 @@ def test_sequences_that_are_copied_a_span_at_a_time(seed, monkeypatch):
     check_case(random_case(seed, dtype=dtype, layout=layout, **shape), "cpu")
 
 
+@pytest.mark.parametrize("hidden_channels", [2, 40])
 @pytest.mark.parametrize("threads", [2, 16, 64])
-def test_one_sample_is_shared_among_many_threads_and_repeats_exactly(threads):
-    case = Case(steps=2, batch=1, in_channels=8, hidden_channels=40, map_size=(40, 44))
+def test_one_sample_is_shared_among_many_threads_and_repeats_exactly(threads, hidden_channels):
+    case = Case(steps=2, batch=1, in_channels=8, hidden_channels=hidden_channels, map_size=(40, 44))
     operands, options = make_call(case, "cpu")
-    incoming = {"output": torch.randn(2, 1, 40, 40, 44)}
+    incoming = {"output": torch.randn(2, 1, hidden_channels, 40, 44)}
     alone = evaluate(operands, options, incoming)
     torch.set_num_threads(threads)
     first, second = (evaluate(operands, options, incoming) for _ in range(2))
-    assert plan_of(operands, options).threads == threads
+    plan = plan_of(operands, options)
+    assert plan.threads == threads if hidden_channels > 2 else plan is None
     torch.testing.assert_close(first, second, rtol=0, atol=0)
     for name, tensor in alone.items():
         assert (first[name] - tensor).norm() <= 5e-5 * tensor.norm(), name
@@ -106,4 +108,10 @@ def test_random_calls_with_pixels_in_lanes(seed):
 def test_a_narrow_layer_sums_its_gradients_over_many_blocks():
     case = Case(steps=6, batch=2, in_channels=2, hidden_channels=1, map_size=(67, 70))
     assert plan_of(*make_call(case, "cpu")) is None
+    check_case(case, "cpu")
+
+
+def test_large_weights_on_a_small_map_are_applied_to_many_frames_at_once():
+    case = Case(steps=12, batch=1, in_channels=256, hidden_channels=96, map_size=(6, 6), mask=True)
+    assert plan_of(*make_call(case, "cpu")).span > 1
     check_case(case, "cpu")

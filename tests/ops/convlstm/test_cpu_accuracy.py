@@ -25,6 +25,7 @@ def test_ordinary_values_get_a_large_tile(kernel):
     check_against_reference(operands, options)
 
 
+@pytest.mark.usefixtures("each_cpu_schedule")
 @pytest.mark.parametrize("kernel", [3, 5])
 @pytest.mark.parametrize("step", [0, 3])
 @pytest.mark.parametrize("value", [30.0, 255.0, -9999.0, 65535.0, 1e20])
@@ -37,15 +38,17 @@ def test_a_no_data_value_does_not_leak_across_a_tile(value, step, kernel):
     check_against_reference(operands, options)
 
 
+@pytest.mark.usefixtures("each_cpu_schedule")
 @pytest.mark.parametrize("value", [math.inf, math.nan, 3e38])
 @pytest.mark.parametrize("name", ["input", "h_0"])
 def test_an_extreme_value_reaches_only_its_receptive_field(name, value):
     operands, options = make_call(Case(steps=2, **LARGE_MAP), "cpu")
     clean = op.conv_lstm(operands, options).output
-    getattr(operands, name).data[..., 0, 0, 0] = value
+    getattr(operands, name).data[..., 0, 0, 0, 0] = value
     spoilt = op.conv_lstm(operands, options).output
     torch.testing.assert_close(spoilt[..., 3:, :], clean[..., 3:, :], rtol=0, atol=2e-4)
     torch.testing.assert_close(spoilt[..., 3:], clean[..., 3:], rtol=0, atol=2e-4)
+    torch.testing.assert_close(spoilt[:, 1], clean[:, 1], rtol=0, atol=2e-4)
 
 
 def test_huge_values_under_zero_weights_change_nothing():

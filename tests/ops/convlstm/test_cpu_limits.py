@@ -9,6 +9,7 @@ from fastconvlstm.ops.extension import native
 from tests.ops.convlstm.cases import Case, check_against_reference, evaluate, make_call
 
 
+@pytest.mark.usefixtures("each_cpu_schedule")
 @pytest.mark.parametrize("axis", [0, 1, 2])
 def test_offsets_past_two_to_the_31(axis):
     operands, options = make_call(Case(steps=2, in_channels=2), "cpu")
@@ -56,6 +57,7 @@ def call_natively(map_size=(4, 4), **changes):
     native.convlstm.forward(description, operands, results, changes.get("saved"), 2)
 
 
+@pytest.mark.usefixtures("each_cpu_schedule")
 @pytest.mark.parametrize("map_size", [(2**20, 2**20), (2**29, 2**29)])
 def test_a_workspace_that_cannot_be_had_is_a_memory_error(map_size):
     with pytest.raises(MemoryError):
