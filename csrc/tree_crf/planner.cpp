@@ -51,27 +51,35 @@ std::optional<Plan> make_plan(const Structure& structure, Index lanes, Index val
   threads = Index(std::clamp(cycles / kCyclesPerJob, 1.0, double(std::max<Index>(threads, 1))));
 
   // Jobs that share a table each prepare it and sum its gradient, which their rows must outweigh.
-  plan.jobs = std::min(threads, plan.rows);
-  if (structure.tables != Tables::kPerSample) {
+  const auto jobs_with = [&](Index least_edges) {
+    const Index jobs = std::min(threads, plan.rows);
+    if (structure.tables == Tables::kPerSample) return jobs;
     const Index edges_per_table = structure.tables == Tables::kShared ? batch * nodes : batch;
-    plan.jobs = std::clamp<Index>(edges_per_table / (2 * labels), 1, plan.jobs);
-  }
-  const Index job_rows = divide_up(plan.rows, plan.jobs);
-  const Index most_rows = most_block_rows(structure, plan, lanes, value_bytes);
-  plan.block_rows = divide_up(job_rows, divide_up(job_rows, most_rows));
-
+    return std::clamp<Index>(edges_per_table / least_edges, 1, jobs);
+  };
   if (!structure.own_trees) {
     Order order(structure, 1, workspace);
     if (order.find(0, 1) < 0) return {};
     plan.steps = order.steps;
     plan.positions = order.positions;
-    if (!plan.samples_in_lanes && plan.jobs < threads) {
+    if (!plan.samples_in_lanes && jobs_with(2 * labels) < threads) {
       plan.cuts = order.split_by_subtree(threads, workspace);
     }
   }
-  if (plan.cuts) plan.block_rows = plan.rows;
+  if (plan.cuts) {
+    plan.block_rows = plan.rows;
+    plan.block_count = 1;
+    plan.jobs = threads;
+    return plan;
+  }
+
+  // Without subtrees to share, large tables are worth repeating for fewer edges.
+  const Index jobs = jobs_with(std::min(2 * labels, std::max<Index>(32, labels / 2)));
+  const Index job_rows = divide_up(plan.rows, jobs);
+  const Index most_rows = most_block_rows(structure, plan, lanes, value_bytes);
+  plan.block_rows = divide_up(job_rows, divide_up(job_rows, most_rows));
   plan.block_count = divide_up(plan.rows, plan.block_rows);
-  plan.jobs = plan.cuts ? threads : std::min(plan.jobs, plan.block_count);
+  plan.jobs = std::min(jobs, plan.block_count);
   return plan;
 }
 

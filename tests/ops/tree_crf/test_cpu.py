@@ -80,6 +80,13 @@ def test_threads_share_the_work_and_repeat_their_bits(batch, nodes, size, own_tr
     assert_results_close(all_results(single), all_results(single), 0)
 
 
+def test_threads_share_the_samples_of_a_star_with_large_tables():
+    problem = random_problem(0, 70, 6, 33, own_trees=False, table_axes=3, forbidden=0)
+    problem["parents"] = torch.tensor([-1, 0, 0, 0, 0, 0])
+    torch.set_num_threads(2)
+    assert_matches_reference(problem)
+
+
 @pytest.mark.parametrize("name", ["log_partition", "marginals"])
 @pytest.mark.parametrize(("batch", "nodes", "own_trees"), [(70, 40, True), (2, 250, False)])
 def test_threads_may_change_before_the_backward_pass(batch, nodes, own_trees, name):
