@@ -6,14 +6,13 @@ from fastconvlstm.functional.input_convolution import PerAxis, resolve_geometry
 from fastconvlstm.functional.layer import Settings, run_layer
 from fastconvlstm.functional.sequences import (
     Lengths,
-    State,
     disown,
     from_time_first,
     to_batch,
     to_step,
 )
 from fastconvlstm.ops.convlstm.checks import check_weight_hh
-from fastconvlstm.ops.convlstm.problem import Operands
+from fastconvlstm.ops.convlstm.problem import Operands, State
 
 
 def conv_lstm(

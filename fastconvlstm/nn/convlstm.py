@@ -15,7 +15,6 @@ from fastconvlstm.functional.layer import Settings, resolve_options, run_layer
 from fastconvlstm.functional.sequences import (
     Batch,
     Lengths,
-    State,
     from_time_first,
     join,
     pad_packed,
@@ -24,7 +23,7 @@ from fastconvlstm.functional.sequences import (
 from fastconvlstm.nn.convlstm_base import ConvLSTMBase
 from fastconvlstm.ops.arguments import check_count
 from fastconvlstm.ops.convlstm.op import needs_gradients
-from fastconvlstm.ops.convlstm.problem import Operands
+from fastconvlstm.ops.convlstm.problem import Operands, State
 from fastconvlstm.ops.convlstm.recompute import cut, span_slices
 
 
