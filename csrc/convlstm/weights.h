@@ -1,7 +1,7 @@
 // The weights in the Winograd domain, and products with them.
 //
 // They are transformed anew in every call, straight from the caller's arrays, so they can never
-// be stale. Where keeping them would overflow the cache, each chunk is made just before its use.
+// be stale. Where keeping them does not pay, each chunk is made just before its use.
 #pragma once
 
 #include "convlstm/engine.h"

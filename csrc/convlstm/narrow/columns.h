@@ -5,8 +5,8 @@
 
 namespace fcl::FCL_TARGET::narrow {
 
-constexpr Index kDepth =
-    128;  // Rows at a time: 16 KB with eight lanes, which stay in the L1 cache.
+// Rows at a time: 16 KB with eight lanes, which stay in the L1 cache.
+constexpr Index kDepth = 128;
 
 class Columns {
  public:
@@ -60,9 +60,8 @@ class Columns {
     const Mask* const masks = masks_ + worker * taps * kBlockVectors;
     float* const first_row = rows_ + worker * kDepth * kBlockFloats;
     // Whole vectors may stray into a neighbouring channel, but not out of the frame.
-    const Index last_whole = frame.pixel_stride == 1 ? (frame.channels - 1) * frame.channel_stride +
-                                                           pixels - kBlockFloats
-                                                     : -1;
+    const Index extent = (frame.channels - 1) * frame.channel_stride + pixels;
+    const Index last_whole = frame.pixel_stride == 1 ? extent - kBlockFloats : -1;
     Index channel_start = rows.begin / taps * frame.channel_stride, tap = rows.begin % taps;
     for (float* row = first_row; row < first_row + rows.size() * kBlockFloats;
          row += kBlockFloats) {
