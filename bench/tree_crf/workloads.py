@@ -9,12 +9,16 @@ from torch import Tensor
 
 from bench.registry import Builder, Call, Workload
 from bench.report import OURS
+from bench.timing import check_agreement
 from bench.tree_crf import case as cases
 from bench.tree_crf.case import Case, Tensors
 from bench.tree_crf.levels import Levels
 from fastconvlstm import functional
 
 TOLERANCE = 1e-3
+# The peers' float32 sums are less precise than ours. They may settle a near tie differently, and on
+# a large star their gradients of marginals are 5e-3 off, so ours are checked against float64 too.
+PEER_TOLERANCES = {cases.DECODING: 1e-2, cases.MARGINALS_TRAINING: 3e-2}
 
 PUBLISHED = {
     "event": Case(80, 5, 5, cases.event_tree, "per edge"),
@@ -114,19 +118,17 @@ def build(
 
 
 def build_through_marginals(contender: Callable[[Tensors], Any], case: Case) -> Call:
-    """Leaves the gradient of `start` out of the results that contenders must agree on.
-
-    It is what remains of terms that cancel, and in float32 the peers may get it only to 1e-3.
-    """
+    """Leaves out of the results the gradient of `start`, which may be nothing but rounding."""
     call = build(contender, case, cases.MARGINALS_TRAINING)
     return lambda: call()[:-1]
 
 
 def build_ours_through_marginals(case: Case) -> Call:
-    """First checks our gradient of `start` against a peer that runs in float64."""
-    got = build(Ours, case, cases.MARGINALS_TRAINING)()[-1]
+    """First checks all our results against a peer that runs in float64."""
+    *results, got = build(Ours, case, cases.MARGINALS_TRAINING)()
     peer = partial(Levels, batch_last=False)
-    exact = build(peer, case, cases.MARGINALS_TRAINING, torch.float64)()[-1]
+    *expected, exact = build(peer, case, cases.MARGINALS_TRAINING, torch.float64)()
+    check_agreement(results, expected, TOLERANCE, OURS, "float64")
     # Where the roots' labels are certain, only the rounding of each sample's terms remains.
     rounding = torch.finfo(torch.float32).eps * case.batch**0.5
     error, scale = float((got - exact).norm()), float(exact.norm())
@@ -153,7 +155,4 @@ def workload(name: str, case: Case, mode: str, libraries: bool = False) -> Workl
             name: partial(build_through_marginals, x, case) for name, x in contenders.items()
         }
         builders[OURS] = partial(build_ours_through_marginals, case)
-    # The peers' float32 sums are less precise than ours, and may settle a near tie differently.
-    return Workload(
-        name, mode, builders, str(case), tolerance=1e-2 if mode == cases.DECODING else TOLERANCE
-    )
+    return Workload(name, mode, builders, str(case), tolerance=PEER_TOLERANCES.get(mode, TOLERANCE))

@@ -28,10 +28,12 @@ def test_every_peer_computes_what_we_do(case, mode):
         check_agreement(build()(), contenders[OURS]()(), 1e-4, name, OURS)
 
 
-def test_our_gradient_of_start_is_held_to_float64(monkeypatch):
+@pytest.mark.parametrize("score", ["emissions", "transitions", "start"])
+def test_our_gradients_of_marginals_are_held_to_float64(score, monkeypatch):
     class SlightlyOff(workloads.Ours):
-        def marginals(self, create_graph=False):
-            return super().marginals(create_graph) * 1.002
+        def __init__(self, tensors):
+            super().__init__(tensors)
+            getattr(tensors, score).register_hook(lambda gradient: gradient * 1.002)
 
     monkeypatch.setattr(workloads, "Ours", SlightlyOff)
     with pytest.raises(AssertionError, match="from float64's"):
