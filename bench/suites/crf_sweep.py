@@ -1,12 +1,13 @@
 """Seeded random trees and sizes through every CRF call."""
 
-import math
 import random
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 from bench.registry import Settings, Suite, Workload
 from bench.report import Result
+from bench.sweeps import log_uniform
 from bench.tables import Columns, sweep_tables
 from bench.tree_crf import case as cases
 from bench.tree_crf.workloads import workload
@@ -15,9 +16,7 @@ TREES = (cases.chain, cases.chain, cases.random_tree, cases.random_tree, cases.s
 
 
 def draw_case(generator: random.Random, device: str) -> cases.Case:
-    def between(least: float, most: float) -> int:
-        return round(math.exp(generator.uniform(math.log(least), math.log(most))))
-
+    between = partial(log_uniform, generator)
     tree = generator.choice(TREES)
     nodes = between(2, 500 if tree is cases.chain else 5000)
     tables: Any = generator.choice(("shared", "shared", "per edge", "per edge", "per sample"))
