@@ -77,17 +77,20 @@ def test_sequences_that_are_copied_a_span_at_a_time(seed, monkeypatch):
     check_case(random_case(seed, dtype=dtype, layout=layout, **shape), "cpu")
 
 
-@pytest.mark.parametrize("hidden_channels", [2, 40])
+@pytest.mark.parametrize(("hidden_channels", "narrow"), [(2, True), (40, False)])
 @pytest.mark.parametrize("threads", [2, 16, 64])
-def test_one_sample_is_shared_among_many_threads_and_repeats_exactly(threads, hidden_channels):
-    case = Case(steps=2, batch=1, in_channels=8, hidden_channels=hidden_channels, map_size=(40, 44))
+def test_one_sample_is_shared_among_threads_and_repeats_exactly(threads, hidden_channels, narrow):
+    kernels.override_plans(narrow=narrow)
+    case = Case(
+        steps=2, batch=1, in_channels=80, hidden_channels=hidden_channels, map_size=(40, 44)
+    )
     operands, options = make_call(case, "cpu")
     incoming = {"output": torch.randn(2, 1, hidden_channels, 40, 44)}
     alone = evaluate(operands, options, incoming)
     torch.set_num_threads(threads)
     first, second = (evaluate(operands, options, incoming) for _ in range(2))
     plan = plan_of(operands, options)
-    assert plan.threads == threads if hidden_channels > 2 else plan is None
+    assert plan is None if narrow else plan.threads == threads
     torch.testing.assert_close(first, second, rtol=0, atol=0)
     for name, tensor in alone.items():
         assert (first[name] - tensor).norm() <= 5e-5 * tensor.norm(), name
