@@ -29,7 +29,7 @@ inline void raise_atomically(float& largest, float value) {
 
 // The largest L2 norm of one output channel's weights, or infinity if there is a NaN.
 inline float largest_norm(const View<const float, 3>& weight, Index threads) {
-  constexpr Index kMaxParts = 64, kPartFloats = 1 << 15;
+  constexpr Index kMaxParts = 64, kPartFloats = 1 << 17;
   const Index row_floats = weight.size[1] * weight.size[2];
   // A row without gaps is one run, in whichever order its two axes are stored.
   const bool one_run = (weight.stride[2] == 1 && weight.stride[1] == weight.size[2]) ||

@@ -18,7 +18,8 @@ constexpr double kInfinity = std::numeric_limits<double>::infinity();
 constexpr double kMaxErrorGrowth = 130;
 constexpr double kMaxExposedError = 1000;
 
-constexpr double kWorthAThread = 40000;  // Several times the cost of starting a parallel loop.
+constexpr double kWorthAThread = 40000;      // Several times the cost of starting a parallel loop.
+constexpr double kWorthMovingData = 120000;  // And of fetching a call's operands to another core.
 
 constexpr Index kFreshWeightsBytes = 288 << 10;  // To stay in L2 between their making and use.
 constexpr Index kMaxBlockRows = 96;
@@ -92,8 +93,9 @@ void size_blocks(const Layer& layer, const PlanRequest& request, const Products&
   if (forced.chunk) plan.chunk = forced.chunk * kBlockVectors * request.lanes;
 }
 
-Index threads_worth(double cycles, Index most) {
-  return Index(std::clamp<double>(cycles / kWorthAThread, 1, most));
+Index threads_worth(const Layer& layer, double step_cycles, Index most) {
+  const double least_cycles = kWorthAThread + kWorthMovingData / layer.steps;
+  return Index(std::clamp<double>(step_cycles / least_cycles, 1, most));
 }
 
 // With few rows, smaller blocks are the only way to give every thread the same number of products.
@@ -116,7 +118,8 @@ void complete(const Layer& layer, const PlanRequest& request, const Products& pr
   size_blocks(layer, request, products, plan);
   plan.threads = 1;
   plan.cycles = tiled_cycles(layer, request, products, plan);
-  plan.threads = forced.block_rows ? request.threads : threads_worth(plan.cycles, request.threads);
+  plan.threads =
+      forced.block_rows ? request.threads : threads_worth(layer, plan.cycles, request.threads);
   if (plan.threads == 1) return;
   if (!forced.block_rows) balance_runs(layer, products, plan);
   plan.cycles = tiled_cycles(layer, request, products, plan);
@@ -255,7 +258,7 @@ bool prefers_narrow(const Layer& layer, const PlanRequest& request, const Schedu
 Index narrow_threads(const Layer& layer, Index lanes, Index threads) {
   if (forced.lanes) return threads;
   const Index blocks = layer.batch * ceil_div(layer.pixels, kBlockVectors * lanes);
-  return threads_worth(narrow_cycles(layer, lanes), std::min(threads, blocks));
+  return threads_worth(layer, narrow_cycles(layer, lanes), std::min(threads, blocks));
 }
 
 void override_plans(const PlanOverride& choices) { forced = choices; }
