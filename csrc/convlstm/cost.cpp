@@ -23,7 +23,7 @@ constexpr double kUpdateState = 100;
 constexpr double kPassOnSums = 80;
 
 // With pixels in the lanes.
-constexpr double kNarrowMultiplyAdd = 0.62;
+constexpr double kNarrowMultiplyAdd = 0.67;
 constexpr double kNarrowUpdateState = 135;
 constexpr double kGatherRow = 8;
 constexpr double kReadSingle = 2;
@@ -37,7 +37,8 @@ double product_cycles(const Layer& layer, const Products& products, const Plan& 
   const double store_sum =
       plan.block_rows * products.row_bytes(plan) > kSumsBytes ? kSpillSum : kStoreSum;
   const double multiply =
-      weights * (rows * (kMultiplyAdd + store_sum / plan.chunk) + runs * kLoadWeight);
+      weights * (rows * (kMultiplyAdd + store_sum / std::min(plan.chunk, products.depth)) +
+                 runs * kLoadWeight);
 
   double taps_in_lines = layer.kernel[2];
   for (int axis = 0; axis < kAxes - 1; ++axis) {
