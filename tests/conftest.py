@@ -9,6 +9,8 @@ HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ.setdefault("TRITON_INTERPRET", "1")  # Read when a kernel is defined.
 os.environ.setdefault("KERAS_BACKEND", "torch")
+# A cached graph may have been compiled against other sizes of what the ops save.
+os.environ.update(TORCHINDUCTOR_FX_GRAPH_CACHE="0", TORCHINDUCTOR_AUTOGRAD_CACHE="0")
 
 pytest.register_assert_rewrite("tests.agreement", "tests.ops.convlstm.cases")
 
