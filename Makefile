@@ -69,7 +69,7 @@ test-gpu: build-for-gpu ## Run the Triton kernels' tests on a card
 sanitize-gpu: build-for-gpu ## Run the kernels under compute-sanitizer; TOOL=racecheck picks a tool
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $(TOOL) --error-exitcode 1 \
 	$(PYTHON) -m pytest -p no:benchmark \
-	tests/ops/convlstm/triton/test_kernels.py -k "tile or shared or padding or cell" $(ARGS)
+	tests/ops/rnn/triton/test_kernels.py -k "tile or shared or padding or cell" $(ARGS)
 
 # The compilers' caches start empty, so that a first call's time is what a new user sees.
 bench-gpu: build-for-gpu ## Run the GPU benchmarks, and print and save their tables

@@ -18,10 +18,10 @@ from bench.convlstm.workloads import PUBLISHED_FOR_GPU
 from bench.registry import Call
 from bench.tables import Row, markdown_table
 from bench.timing import check_agreement
-from fastconvlstm.ops.convlstm import passes
-from fastconvlstm.ops.convlstm.problem import Gradients, Operands, Options, ResultGradients
-from fastconvlstm.ops.convlstm.triton import plans
-from fastconvlstm.ops.convlstm.triton.tiles import Table, Tile
+from fastconvlstm.ops.rnn import passes
+from fastconvlstm.ops.rnn.problem import Gradients, Operands, Options, ResultGradients
+from fastconvlstm.ops.rnn.triton import plans
+from fastconvlstm.ops.rnn.triton.tiles import Table, Tile
 
 DTYPES = {"16-bit": torch.bfloat16, "tf32": torch.float32}
 STEPS = 8

@@ -12,7 +12,7 @@ os.environ.setdefault("KERAS_BACKEND", "torch")
 # A cached graph may have been compiled against other sizes of what the ops save.
 os.environ.update(TORCHINDUCTOR_FX_GRAPH_CACHE="0", TORCHINDUCTOR_AUTOGRAD_CACHE="0")
 
-pytest.register_assert_rewrite("tests.agreement", "tests.ops.convlstm.cases")
+pytest.register_assert_rewrite("tests.agreement", "tests.ops.rnn.cases")
 
 import fastconvlstm  # noqa: E402
 

@@ -3,7 +3,7 @@ import runpy
 import pytest
 import torch
 
-from fastconvlstm.ops.convlstm import passes
+from fastconvlstm.ops.rnn import passes
 from fastconvlstm.ops.extension import native
 
 

@@ -3,9 +3,9 @@
 from contextlib import AbstractContextManager
 from unittest import mock
 
-from fastconvlstm.ops.convlstm.triton import plans, tiles
-from fastconvlstm.ops.convlstm.triton.plans import Layer, StepPlan
-from fastconvlstm.ops.convlstm.triton.tiles import Tile
+from fastconvlstm.ops.rnn.triton import plans, tiles
+from fastconvlstm.ops.rnn.triton.plans import Layer, StepPlan
+from fastconvlstm.ops.rnn.triton.tiles import Tile
 
 
 def list_tiles(major: int | None = None) -> list[tuple[str, Tile, bool]]:

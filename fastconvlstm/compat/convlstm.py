@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from fastconvlstm.functional.convlstm import conv_lstm, conv_lstm_cell
 from fastconvlstm.ops.arguments import check_count, check_tensor, per_axis
-from fastconvlstm.ops.convlstm.problem import Options, State
-from fastconvlstm.ops.convlstm.reference import update_state
+from fastconvlstm.ops.rnn.problem import Options, State
+from fastconvlstm.ops.rnn.reference import update_state
 
 _GATE_ORDER = "ifog"
 

@@ -11,8 +11,8 @@ from fastconvlstm.functional.sequences import (
     to_batch,
     to_step,
 )
-from fastconvlstm.ops.convlstm.checks import check_weight_hh
-from fastconvlstm.ops.convlstm.problem import Operands, State
+from fastconvlstm.ops.rnn.checks import check_weight_hh
+from fastconvlstm.ops.rnn.problem import Operands, State
 
 
 def conv_lstm(

@@ -10,11 +10,11 @@ from torch.utils.checkpoint import checkpoint
 
 from fastconvlstm.functional.sequences import join
 from fastconvlstm.ops.arguments import check_choice, check_tensor, per_axis
-from fastconvlstm.ops.convlstm import op
-from fastconvlstm.ops.convlstm.checks import check_input, check_margin, check_names, check_weight_hh
-from fastconvlstm.ops.convlstm.convolution import Margins, convolve, same_margins
-from fastconvlstm.ops.convlstm.problem import Operands, Options, Results
-from fastconvlstm.ops.convlstm.recompute import SPAN, span_call, span_slices
+from fastconvlstm.ops.rnn import op
+from fastconvlstm.ops.rnn.checks import check_input, check_margin, check_names, check_weight_hh
+from fastconvlstm.ops.rnn.convolution import Margins, convolve, same_margins
+from fastconvlstm.ops.rnn.problem import Operands, Options, Results
+from fastconvlstm.ops.rnn.recompute import SPAN, span_call, span_slices
 
 # Steps run at once in inference, where memory must not grow with T: few enough to bound it, and
 # enough to spread the cost of preparing the weights.

@@ -7,9 +7,9 @@ import torch
 from fastconvlstm.functional.input_convolution import Geometry, run_with_geometry
 from fastconvlstm.ops.arguments import FLOAT_DTYPES, check_dtype, check_tensor
 from fastconvlstm.ops.backends import choose_backend, may_skip_dispatcher
-from fastconvlstm.ops.convlstm import op
-from fastconvlstm.ops.convlstm.checks import check_call
-from fastconvlstm.ops.convlstm.problem import Operands, Options, Results
+from fastconvlstm.ops.rnn import op
+from fastconvlstm.ops.rnn.checks import check_call
+from fastconvlstm.ops.rnn.problem import Operands, Options, Results
 
 _AUTOCAST_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 

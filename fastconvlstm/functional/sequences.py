@@ -9,7 +9,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from fastconvlstm.ops.arguments import check_count, check_dtype, check_shape, check_tensor
 from fastconvlstm.ops.backends import may_skip_dispatcher, needs_plain_torch
-from fastconvlstm.ops.convlstm.problem import State
+from fastconvlstm.ops.rnn.problem import State
 
 Lengths = Tensor | Sequence[int] | int
 

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from fastconvlstm.ops.arguments import check_choice, check_dtype, check_tensor
-from fastconvlstm.ops.tree_crf import op
-from fastconvlstm.ops.tree_crf.checks import REDUCTIONS
-from fastconvlstm.ops.tree_crf.problem import Problem
+from fastconvlstm.ops.crf import op
+from fastconvlstm.ops.crf.checks import REDUCTIONS
+from fastconvlstm.ops.crf.problem import Problem
 
 Parents = Tensor | Sequence[int] | Sequence[Sequence[int]]
 Counts = Tensor | Sequence[int]

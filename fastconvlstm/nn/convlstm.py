@@ -22,9 +22,9 @@ from fastconvlstm.functional.sequences import (
 )
 from fastconvlstm.nn.convlstm_base import ConvLSTMBase
 from fastconvlstm.ops.arguments import check_count
-from fastconvlstm.ops.convlstm.op import needs_gradients
-from fastconvlstm.ops.convlstm.problem import Operands, State
-from fastconvlstm.ops.convlstm.recompute import cut, span_slices
+from fastconvlstm.ops.rnn.op import needs_gradients
+from fastconvlstm.ops.rnn.problem import Operands, State
+from fastconvlstm.ops.rnn.recompute import cut, span_slices
 
 
 class ConvLSTM(ConvLSTMBase):

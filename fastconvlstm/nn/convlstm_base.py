@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from fastconvlstm.functional.input_convolution import PerAxis, resolve_geometry
 from fastconvlstm.ops.arguments import FLOAT_DTYPES, check_count, per_axis
-from fastconvlstm.ops.convlstm.checks import check_names
+from fastconvlstm.ops.rnn.checks import check_names
 
 
 class ConvLSTMBase(nn.Module):

@@ -8,7 +8,7 @@ from torch import Tensor
 from fastconvlstm.functional.convlstm import conv_lstm_cell
 from fastconvlstm.functional.input_convolution import PerAxis
 from fastconvlstm.nn.convlstm_base import ConvLSTMBase
-from fastconvlstm.ops.convlstm.problem import State
+from fastconvlstm.ops.rnn.problem import State
 
 
 class ConvLSTMCell(ConvLSTMBase):

@@ -17,7 +17,7 @@ from fastconvlstm.functional.tree_crf import (
     tree_crf_marginals,
 )
 from fastconvlstm.ops.arguments import check_count, check_dtype, check_tensor
-from fastconvlstm.ops.tree_crf.checks import node_depths
+from fastconvlstm.ops.crf.checks import node_depths
 
 
 class TreeCRF(nn.Module):

@@ -15,8 +15,8 @@ from bench.registry import render
 from bench.report import OURS, Report, Result
 from bench.suites import convlstm_gpu
 from bench.timing import time_workload
-from fastconvlstm.ops.convlstm.triton import launch, plans
-from fastconvlstm.ops.convlstm.triton.tiles import Table, Tile
+from fastconvlstm.ops.rnn.triton import launch, plans
+from fastconvlstm.ops.rnn.triton.tiles import Table, Tile
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ from torch import nn
 from torch.nn.utils import parametrizations, prune
 
 from fastconvlstm import compat
-from fastconvlstm.ops.convlstm import op
+from fastconvlstm.ops.rnn import op
 from tests.agreement import assert_same, with_gradients
 from tests.compat.originals import JoinedCell, NdrplzStack
 

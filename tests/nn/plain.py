@@ -5,7 +5,7 @@ import math
 import torch
 import torch.nn.functional as F
 
-from fastconvlstm.ops.convlstm.reference import ACTIVATION_FUNCTIONS
+from fastconvlstm.ops.rnn.reference import ACTIVATION_FUNCTIONS
 
 
 def convolve(frame, weight, mode, stride=1, padding="same", dilation=1):

@@ -4,7 +4,7 @@ from torch.profiler import ProfilerActivity, profile
 
 import fastconvlstm
 from fastconvlstm import ConvLSTM
-from fastconvlstm.ops.convlstm import cpu_fused
+from fastconvlstm.ops.rnn import cpu_fused
 from tests.agreement import assert_same, with_gradients
 
 

@@ -1,0 +1,50 @@
+// The extension module. It knows nothing of torch, so one binary serves every torch version.
+#include <pybind11/pybind11.h>
+
+#include <string>
+
+#include "bindings/dlpack.h"
+#include "runtime/targets.h"
+#include "runtime/threads.h"
+
+namespace py = pybind11;
+
+namespace fcl {
+
+void bind_convlstm(py::module_ module);
+void bind_tree_crf(py::module_ module);
+
+namespace {
+
+py::list runnable_targets() {
+  py::list names;
+  for (int target = 0; target < target_count(); ++target) {
+    if (target_runs_here(target)) names.append(target_name(target));
+  }
+  return names;
+}
+
+void set_target(const std::string& name) {
+  for (int target = 0; target < target_count(); ++target) {
+    if (name == target_name(target) && target_runs_here(target)) return set_active_target(target);
+  }
+  throw py::value_error("instruction set: expected one of " +
+                        std::string(py::str(runnable_targets())) + ", got '" + name + "'");
+}
+
+}  // namespace
+}  // namespace fcl
+
+PYBIND11_MODULE(_native, module) {
+  module.def("targets", fcl::runnable_targets);
+  module.def("target", [] { return fcl::target_name(fcl::active_target()); });
+  module.def("set_target", fcl::set_target);
+  module.def("has_bfloat16_matrix_unit", fcl::has_bfloat16_matrix_unit);
+  module.def("set_parallel_for", [](std::uintptr_t address) {
+    fcl::set_parallel_for(reinterpret_cast<fcl::ParallelFor>(address));
+  });
+
+  module.def("set_framework", fcl::set_framework);
+  fcl::bind_convlstm(module.def_submodule("convlstm"));
+  fcl::bind_tree_crf(module.def_submodule("tree_crf"));
+}

@@ -1,0 +1,17 @@
+// The kernels have no threads of their own: they borrow the host's pool.
+#pragma once
+
+#include "runtime/view.h"
+
+namespace fcl {
+
+using RangeFunction = void (*)(Index begin, Index end, void* context);
+using ParallelFor = std::int32_t (*)(Index begin, Index end, Index grain, RangeFunction, void*);
+
+// Lends us the pool. Until then, workers run one after another.
+void set_parallel_for(ParallelFor function);
+
+// Calls `function` on ranges that cover [0, workers), in parallel where the pool allows.
+void run_workers(Index workers, RangeFunction function, void* context);
+
+}  // namespace fcl
