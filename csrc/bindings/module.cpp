@@ -3,9 +3,11 @@
 
 #include <string>
 
-#include "bindings/dlpack.h"
+#include "bindings/tensors.h"
+#include "runtime/interrupts.h"
 #include "runtime/targets.h"
 #include "runtime/threads.h"
+#include "runtime/workspace.h"
 
 namespace py = pybind11;
 
@@ -32,6 +34,18 @@ void set_target(const std::string& name) {
                         std::string(py::str(runnable_targets())) + ", got '" + name + "'");
 }
 
+bool has_signal_raised() {
+  const py::gil_scoped_acquire locked;
+  return PyErr_CheckSignals() != 0;
+}
+
+void keep_signals_error(std::exception_ptr thrown) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const Interrupted&) {
+  }
+}
+
 }  // namespace
 }  // namespace fcl
 
@@ -43,8 +57,11 @@ PYBIND11_MODULE(_native, module) {
   module.def("set_parallel_for", [](std::uintptr_t address) {
     fcl::set_parallel_for(reinterpret_cast<fcl::ParallelFor>(address));
   });
-
   module.def("set_framework", fcl::set_framework);
+  module.def("workspace_peak", fcl::workspace_peak, py::arg("reset") = false);
+  fcl::set_interrupt_poll(fcl::has_signal_raised);
+  py::register_local_exception_translator(fcl::keep_signals_error);
+
   fcl::bind_convlstm(module.def_submodule("convlstm"));
   fcl::bind_tree_crf(module.def_submodule("tree_crf"));
 }

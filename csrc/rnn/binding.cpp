@@ -6,10 +6,10 @@
 #include <algorithm>
 #include <array>
 
-#include "runtime/targets.h"
-#include "target_list.h"
-#include "runtime/workspace.h"
 #include "rnn/winograd.h"
+#include "runtime/targets.h"
+#include "runtime/workspace.h"
+#include "target_list.h"
 
 namespace py = pybind11;
 
@@ -43,8 +43,8 @@ Index product(std::initializer_list<Index> sizes) {
 }
 
 // Takes the sizes of the tensor's axes from `first_axis` on, and returns their product.
-Index fill_axes(const Exported& tensor, int first_axis, Index (&axes)[kAxes], const char* name) {
-  const int missing = kAxes - (tensor.rank - first_axis);
+Index fill_axes(const DLTensor& tensor, int first_axis, Index (&axes)[kAxes], const char* name) {
+  const int missing = kAxes - (tensor.ndim - first_axis);
   if (missing < 0 || missing >= kAxes) refuse(name, "1 to 3 axes", std::to_string(kAxes - missing));
   for (int axis = 0; axis < kAxes; ++axis) {
     axes[axis] = axis < missing ? 1 : at_least_one(tensor.shape[first_axis + axis - missing], name);
@@ -155,11 +155,11 @@ class Call {
   }
 
   void read_sizes(const py::tuple& operands) {
-    const Exported weight_hh = describe(operands[kWeightHh], "weight_hh");
+    const DLTensor weight_hh = describe(operands[kWeightHh], "weight_hh");
     layer.taps = fill_axes(weight_hh, 2, layer.kernel, "kernel_size");
     layer.hidden_channels = at_least_one(weight_hh.shape[1], "hidden_channels");
     const bool has_input = !operands[kInput].is_none();
-    const Exported maps = describe(operands[has_input                 ? kInput
+    const DLTensor maps = describe(operands[has_input                 ? kInput
                                             : operands[kH0].is_none() ? kC0
                                                                       : kH0],
                                    "input");
@@ -184,7 +184,7 @@ class Call {
                                                             {layer.steps, layer.batch});
 
     const py::handle peephole = operands[kPeephole];
-    const bool per_channel = !peephole.is_none() && describe(peephole, "peephole").rank == 1;
+    const bool per_channel = !peephole.is_none() && describe(peephole, "peephole").ndim == 1;
     layer.peephole = tensors_.optional_view<const float>(
         peephole, "peephole", {kPeepholes * layer.hidden_channels, per_channel ? 1 : layer.pixels});
     if (per_channel) layer.peephole.stride[1] = 0;

@@ -32,6 +32,11 @@ inline Index at_least_one(Index value, const char* name) {
                               std::to_string(value));
 }
 
+template <class T, int Rank>
+View<T, Rank> dense(const View<T, Rank>& array, const char*) {
+  return array;
+}
+
 void bind_gate_kernels(pybind11::module_ module);
 
 }  // namespace fcl

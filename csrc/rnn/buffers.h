@@ -1,9 +1,9 @@
 // The kernels' own layouts, and copies between them and the caller's arrays.
 #pragma once
 
-#include "simd/range.h"
-#include "runtime/workspace.h"
 #include "rnn/transforms.h"
+#include "runtime/workspace.h"
+#include "simd/range.h"
 #include "simd/transpose.h"
 
 namespace fcl::FCL_TARGET {

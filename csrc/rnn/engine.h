@@ -2,9 +2,9 @@
 // planes are those of h followed by those of x.
 #pragma once
 
-#include "simd/prefetch.h"
 #include "rnn/passes.h"
 #include "rnn/tiling.h"
+#include "simd/prefetch.h"
 
 namespace fcl::FCL_TARGET {
 

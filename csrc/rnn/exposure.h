@@ -1,8 +1,8 @@
 // Measures the two factors of the exposure (see plan.h): the values' peak and the weights' norm.
 #pragma once
 
-#include "simd/parallel.h"
 #include "rnn/buffers.h"
+#include "simd/parallel.h"
 
 namespace fcl::FCL_TARGET {
 

@@ -1,9 +1,9 @@
 // The kernels behind gate_step.h.
 #pragma once
 
-#include "simd/parallel.h"
 #include "rnn/gate_step.h"
 #include "rnn/gates.h"
+#include "simd/parallel.h"
 
 namespace fcl::FCL_TARGET {
 

@@ -1,8 +1,8 @@
 // The LSTM's state update and its derivative, on one vector of channels.
 #pragma once
 
-#include "simd/exponential.h"
 #include "rnn/problem.h"
+#include "simd/exponential.h"
 
 namespace fcl::FCL_TARGET {
 

@@ -2,9 +2,9 @@
 // block).
 #pragma once
 
+#include "rnn/transforms.h"
 #include "simd/prefetch.h"
 #include "simd/range.h"
-#include "rnn/transforms.h"
 
 namespace fcl::FCL_TARGET {
 

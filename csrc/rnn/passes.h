@@ -1,8 +1,8 @@
 // What every pass shares: the order of its steps, and its parallel loops.
 #pragma once
 
-#include "simd/parallel.h"
 #include "rnn/problem.h"
+#include "simd/parallel.h"
 
 #if defined(__SSE2__)
 #include <xmmintrin.h>
@@ -32,25 +32,9 @@ inline void find_previous_steps(const Layer& layer, Index turn, Index* steps) {
   }
 }
 
-// Gradients fade into denormal numbers on long sequences, which many x86 cores handle a hundred
-// times more slowly than others.
-class FlushDenormals {
-#if defined(__SSE2__)
- public:
-  FlushDenormals() : previous_(_mm_getcsr()) { _mm_setcsr(previous_ | 0x8040); }
-  ~FlushDenormals() { _mm_setcsr(previous_); }
-
- private:
-  unsigned previous_;
-#endif
-};
-
 template <class Body>
 void parallel(Index items, Index threads, const Body& body) {
-  parallel_for(items, threads, [&](Index item, Index worker) {
-    [[maybe_unused]] const FlushDenormals flush;
-    body(item, worker);
-  });
+  parallel_for(items, threads, body);
 }
 
 }  // namespace fcl::FCL_TARGET

@@ -2,8 +2,8 @@
 // pixels, kSavedValues, channels of the plane).
 #pragma once
 
-#include "simd/prefetch.h"
 #include "rnn/problem.h"
+#include "simd/prefetch.h"
 
 namespace fcl::FCL_TARGET {
 

@@ -1,9 +1,9 @@
 // Moves patches, taps and outputs to and from the Winograd domain, one axis at a time.
 #pragma once
 
-#include "simd/vectors.h"
 #include "rnn/plan.h"
 #include "rnn/winograd.h"
+#include "simd/vectors.h"
 
 namespace fcl::FCL_TARGET {
 

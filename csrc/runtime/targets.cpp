@@ -34,14 +34,23 @@ const char* target_name(int target) { return kTargetNames[target]; }
 
 bool target_runs_here(int target) {
   const std::string_view name = target_name(target);
+  if (name == "baseline") return true;
 #if defined(__x86_64__)
-  if (name == "avx512") {
-    return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
-           __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bw");
+  // Asked directly, since the table behind __builtin_cpu_supports is empty in a Windows DLL.
+  unsigned eax, ebx, ecx, edx, saved_by_system;
+  if (!__get_cpuid(1, &eax, &ebx, &ecx, &edx) || !(ecx & bit_OSXSAVE) || !(ecx & bit_FMA)) {
+    return false;
   }
-  if (name != "baseline") return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  __asm__ volatile("xgetbv" : "=a"(saved_by_system), "=d"(edx) : "c"(0));
+  constexpr unsigned kAvxRegisters = 0x06, kAvx512Registers = 0xe6;
+  constexpr unsigned kAvx512 = bit_AVX512F | bit_AVX512DQ | bit_AVX512VL | bit_AVX512BW;
+  const unsigned registers = name == "avx512" ? kAvx512Registers : kAvxRegisters;
+  const unsigned features = name == "avx512" ? kAvx512 : bit_AVX2;
+  return (saved_by_system & registers) == registers &&
+         __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) && (ebx & features) == features;
+#else
+  return false;
 #endif
-  return name == "baseline";
 }
 
 int active_target() { return chosen_target(); }

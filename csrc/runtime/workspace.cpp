@@ -1,7 +1,12 @@
 #include "runtime/workspace.h"
 
+#if defined(_WIN32)
+#include <malloc.h>
+#else
 #include <sys/mman.h>
+#endif
 
+#include <atomic>
 #include <cstdlib>
 #include <new>
 #include <utility>
@@ -24,10 +29,21 @@ constexpr bool kKeepBlock = true;
 
 Index round_up(Index size, Index unit) { return (size + unit - 1) / unit * unit; }
 
-char* allocate_block(Index bytes) {
+#if defined(_WIN32)
+void* allocate_aligned(Index bytes) { return _aligned_malloc(bytes, kCacheLine); }
+void free_block(void* block) { _aligned_free(block); }
+#else
+void* allocate_aligned(Index bytes) {
   void* block = nullptr;
-  const Index alignment = bytes >= kHugePage ? kHugePage : kCacheLine;
-  if (posix_memalign(&block, alignment, bytes) != 0) throw std::bad_alloc();
+  return posix_memalign(&block, bytes >= kHugePage ? kHugePage : kCacheLine, bytes) ? nullptr
+                                                                                    : block;
+}
+void free_block(void* block) { std::free(block); }
+#endif
+
+char* allocate_block(Index bytes) {
+  void* const block = allocate_aligned(bytes);
+  if (block == nullptr) throw std::bad_alloc();
   advise_huge_pages(block, bytes);
   return static_cast<char*>(block);
 }
@@ -35,21 +51,24 @@ char* allocate_block(Index bytes) {
 struct KeptBlock {
   char* data = nullptr;  // Allocated on first use.
   Index bytes = kFirmlyKeptBytes;
-  ~KeptBlock() { std::free(data); }
+  ~KeptBlock() { free_block(data); }
 };
 thread_local KeptBlock kept;
+
+std::atomic<Index> peak_bytes{0};
 
 }  // namespace
 
 Workspace::Workspace() : kept_in_use_(0), total_bytes_(0), newest_block_(nullptr) {}
 
 Workspace::~Workspace() {
+  if (total_bytes_ > peak_bytes.load(std::memory_order_relaxed)) peak_bytes = total_bytes_;
   while (void* block = newest_block_) {
     newest_block_ = *static_cast<void**>(block);
-    std::free(block);
+    free_block(block);
   }
   if (total_bytes_ > kept.bytes && total_bytes_ <= kMostKeptBytes) {
-    std::free(std::exchange(kept.data, nullptr));
+    free_block(std::exchange(kept.data, nullptr));
     kept.bytes = round_up(total_bytes_, kFirmlyKeptBytes);
   } else if (kept_in_use_ > kFirmlyKeptBytes) {
 #if defined(MADV_FREE)
@@ -72,6 +91,8 @@ void* Workspace::allocate(Index count, Index element_bytes) {
   newest_block_ = block;
   return block + kCacheLine;
 }
+
+Index workspace_peak(bool reset) { return reset ? peak_bytes.exchange(0) : peak_bytes.load(); }
 
 void advise_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] Index bytes) {
 #if defined(MADV_HUGEPAGE)

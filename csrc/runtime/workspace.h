@@ -32,6 +32,9 @@ inline __attribute__((always_inline)) T* allocate(Workspace& workspace, Index co
   return static_cast<T*>(workspace.allocate(count, sizeof(T)));
 }
 
+// The most bytes that any one call has asked for since the last reset. For tests and benchmarks.
+Index workspace_peak(bool reset);
+
 // Asks for huge pages behind a large buffer, which makes its first use several times cheaper.
 void advise_huge_pages(void* data, Index bytes);
 

@@ -2,13 +2,14 @@
 #pragma once
 
 #include "runtime/threads.h"
+#include "simd/denormals.h"
 
 namespace fcl::FCL_TARGET {
 
 // Calls body(item, worker) once for each item in [0, items), with worker < threads.
 // Each worker starts on its own part of the range, so that loops which order their items alike
 // find their data in its cache, and then helps the others. So a result must not depend on `worker`,
-// which only selects scratch memory. The body must not throw.
+// which only selects scratch memory. The body must not throw. Denormal numbers count as zero in it.
 template <class Body>
 void parallel_for(Index items, Index threads, const Body& body) {
   constexpr Index kMaxQueues = 64;
@@ -27,6 +28,7 @@ void parallel_for(Index items, Index threads, const Body& body) {
     shared.queues[queue] = {items * queue / shared.count, items * (queue + 1) / shared.count};
   }
   const auto drain = [](Index worker, Index, void* context) {
+    [[maybe_unused]] const FlushDenormals flush;
     Shared& shared = *static_cast<Shared*>(context);
     for (Index turn = 0; turn < shared.count; ++turn) {
       Queue& queue = shared.queues[(worker * shared.count / shared.workers + turn) % shared.count];

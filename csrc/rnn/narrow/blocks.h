@@ -4,8 +4,8 @@
 // This file cuts maps into blocks of pixels.
 #pragma once
 
-#include "simd/prefetch.h"
 #include "rnn/buffers.h"
+#include "simd/prefetch.h"
 
 namespace fcl::FCL_TARGET::narrow {
 
