@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from fastconvlstm.functional.convlstm import conv_lstm, conv_lstm_cell
 from fastconvlstm.ops.arguments import check_count, check_tensor, per_axis
-from fastconvlstm.ops.rnn.problem import Options, State
-from fastconvlstm.ops.rnn.reference import update_state
+from fastconvlstm.ops.rnn.cells import lstm
+from fastconvlstm.ops.rnn.problem import State
 
 _GATE_ORDER = "ifog"
 
@@ -60,9 +60,8 @@ class ConvLSTMCell(nn.Module):
             )
             cur_state = zeros, zeros
         hidden, cell = cur_state
-        gates = conv(torch.cat([input_tensor, hidden], 1))
-        options = Options("reference", 1, gates.dtype, cell.dtype, gate_order=_GATE_ORDER)
-        return update_state(gates, cell, None, options)
+        i, f, o, g = conv(torch.cat([input_tensor, hidden], 1)).chunk(4, 1)
+        return lstm.update((i, f, g, o), cell, None, torch.tanh, torch.sigmoid)
 
     def init_hidden(self, batch_size: int, image_size: Sequence[int]) -> State:
         """Gives a zero (h, c) for maps of `image_size`, (H, W)."""

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from fastconvlstm.functional.input_convolution import PerAxis, resolve_geometry
+from fastconvlstm.functional.geometry import PerAxis, resolve_geometry
 from fastconvlstm.functional.layer import Settings, run_layer
 from fastconvlstm.functional.sequences import (
     Lengths,
@@ -11,6 +11,7 @@ from fastconvlstm.functional.sequences import (
     to_batch,
     to_step,
 )
+from fastconvlstm.ops.rnn.cells import LSTM
 from fastconvlstm.ops.rnn.checks import check_weight_hh
 from fastconvlstm.ops.rnn.problem import Operands, State
 
@@ -62,7 +63,7 @@ def conv_lstm(
         >>> output.shape
         torch.Size([10, 2, 8, 16, 16])
     """
-    check_weight_hh(weight_hh)
+    check_weight_hh(weight_hh, LSTM)
     map_axes = weight_hh.dim() - 2
     input, h_0, c_0, mask, steps, batched = to_batch(
         input, hx, lengths, mask, steps, batch_first, map_axes
@@ -74,13 +75,13 @@ def conv_lstm(
         gate_activation,
         gate_order,
         padding_mode,
+        resolve_geometry(stride, padding, dilation, map_axes),
         reverse=bool(reverse),
         return_sequences=bool(return_sequences),
         batch_major=bool(batch_first),
         recompute=bool(recompute),
     )
-    geometry = resolve_geometry(stride, padding, dilation, map_axes)
-    output, h_n, c_n = run_layer(operands, steps, settings, geometry)
+    output, h_n, c_n = run_layer(operands, steps, settings)
     if not batched:
         h_n, c_n = disown(h_n.squeeze(0)), disown(c_n.squeeze(0))
     if output is None:
@@ -121,11 +122,11 @@ def conv_lstm_cell(
     ):  # The call of a loop, where every microsecond counts. The op's checks cover it.
         input, (h_0, c_0), batched = input.unsqueeze(0), hx, True
     else:
-        check_weight_hh(weight_hh)
+        check_weight_hh(weight_hh, LSTM)
         input, h_0, c_0, batched = to_step(input, hx, weight_hh.dim() - 2)
         weight_ih = None if input is None else weight_ih
     operands = Operands(input, weight_ih, weight_hh, bias, peephole, h_0, c_0, None)
-    settings = Settings(activation, gate_activation, gate_order, padding_mode)
     geometry = resolve_geometry(stride, padding, dilation, weight_hh.dim() - 2)
-    _, h, c = run_layer(operands, 1, settings, geometry)
+    settings = Settings(activation, gate_activation, gate_order, padding_mode, geometry)
+    _, h, c = run_layer(operands, 1, settings)
     return (h, c) if batched else (disown(h.squeeze(0)), disown(c.squeeze(0)))

@@ -4,12 +4,14 @@ from typing import NamedTuple
 
 import torch
 
-from fastconvlstm.functional.input_convolution import Geometry, run_with_geometry
+from fastconvlstm.functional.geometry import Geometry, with_geometry
 from fastconvlstm.ops.arguments import FLOAT_DTYPES, check_dtype, check_tensor
 from fastconvlstm.ops.backends import choose_backend, may_skip_dispatcher
 from fastconvlstm.ops.rnn import op
-from fastconvlstm.ops.rnn.checks import check_call
+from fastconvlstm.ops.rnn.cells import LSTM
+from fastconvlstm.ops.rnn.checks import check_call, operand_name
 from fastconvlstm.ops.rnn.problem import Operands, Options, Results
+from fastconvlstm.ops.rnn.route import choose_route
 
 _AUTOCAST_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -25,6 +27,7 @@ class Settings(NamedTuple):
     gate_activation: str
     gate_order: str
     padding_mode: str
+    geometry: Geometry | None
     reverse: bool = False
     return_sequences: bool = False
     batch_major: bool = False
@@ -32,13 +35,9 @@ class Settings(NamedTuple):
     keeps_cell_wide: bool = False  # c_n is not rounded, since a further call carries on from it.
 
 
-def run_layer(
-    operands: Operands, steps: int, settings: Settings, geometry: Geometry | None
-) -> Results:
-    if geometry is not None and operands.weight_ih is not None:
-        return run_with_geometry(operands, resolve_options(operands, steps, settings), geometry)
+def run_layer(operands: Operands, steps: int, settings: Settings) -> Results:
     if not may_skip_dispatcher(operands):
-        return op.conv_lstm(operands, resolve_options(operands, steps, settings))
+        return op.conv_rnn(operands, resolve_options(operands, steps, settings))
 
     device = operands.weight_hh.device
     try:
@@ -54,10 +53,11 @@ def run_layer(
         )
         options = _remembered.get(signature)
     except (RuntimeError, TypeError):  # A nested tensor has no shape, and a list has no hash.
-        return op.conv_lstm(operands, resolve_options(operands, steps, settings))
+        return op.conv_rnn(operands, resolve_options(operands, steps, settings))
     if options is None:
         options = resolve_options(operands, steps, settings)
         check_call(operands, options)
+        options = choose_route(options)
         if len(_remembered) >= _MOST_REMEMBERED:
             _remembered.clear()
         _remembered[signature] = options
@@ -69,7 +69,8 @@ def resolve_options(operands: Operands, steps: int, settings: Settings) -> Optio
     check_dtype("weight_hh", weight_hh, FLOAT_DTYPES)
     dtype = weight_hh.dtype
     autocast_dtype = None if dtype == torch.float64 else _autocast_dtype(weight_hh.device)
-    for name, tensor in zip(Operands._fields, operands[:-1], strict=False):
+    for field, tensor in zip(Operands._fields, operands[:-1], strict=False):
+        name = operand_name(field, LSTM)
         if tensor is None:
             continue
         check_tensor(name, tensor)
@@ -79,12 +80,16 @@ def resolve_options(operands: Operands, steps: int, settings: Settings) -> Optio
         elif tensor.dtype != dtype and not is_wide_cell:
             raise TypeError(f"{name}: expected the weights' dtype {dtype}, got {tensor.dtype}")
     if autocast_dtype is not None:
-        dtype, cell_dtype = autocast_dtype, torch.float32
+        dtype, state_dtype = autocast_dtype, torch.float32
     else:
-        cell_dtype = dtype if c_0 is None else c_0.dtype
-    options = Options(choose_backend(weight_hh.device), steps, dtype, cell_dtype, *settings[:-1])
+        state_dtype = dtype if c_0 is None else c_0.dtype
+    shared = {name: getattr(settings, name) for name in Settings._fields if name in Options._fields}
+    options = Options(choose_backend(weight_hh.device), steps, dtype, state_dtype, **shared)
+    input, geometry = operands.input, settings.geometry
+    if geometry is not None and input is not None and operands.weight_ih is not None:
+        options = with_geometry(options, geometry, input.shape[3:], weight_hh.shape[2:])
     if settings.keeps_cell_wide:
-        return options._replace(cell_dtype=options.accumulator_dtype())
+        return options._replace(state_dtype=options.accumulator_dtype())
     return options
 
 

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from fastconvlstm.functional.input_convolution import INFERENCE_SPAN, PerAxis, resolve_geometry
+from fastconvlstm.functional.geometry import PerAxis, resolve_geometry
 from fastconvlstm.functional.layer import Settings, resolve_options, run_layer
 from fastconvlstm.functional.sequences import (
     Batch,
@@ -24,7 +24,9 @@ from fastconvlstm.nn.convlstm_base import ConvLSTMBase
 from fastconvlstm.ops.arguments import check_count
 from fastconvlstm.ops.rnn.op import needs_gradients
 from fastconvlstm.ops.rnn.problem import Operands, State
-from fastconvlstm.ops.rnn.recompute import cut, span_slices
+from fastconvlstm.ops.rnn.spans import cut, span_slices
+
+INFERENCE_SPAN = 16
 
 
 class ConvLSTM(ConvLSTMBase):
@@ -159,6 +161,7 @@ class ConvLSTM(ConvLSTMBase):
             self.gate_activation,
             "ifgo",
             self.padding_mode,
+            resolve_geometry(self.stride, self.padding, self.dilation, self.map_axes),
             return_sequences=self.return_sequences,
             batch_major=batch_first,
             recompute=self.recompute,
@@ -182,7 +185,6 @@ class ConvLSTM(ConvLSTMBase):
         c_0: Sequence[Tensor | None],
         settings: Settings,
     ) -> tuple[Tensor | None, list[Tensor], list[Tensor]]:
-        geometry = resolve_geometry(self.stride, self.padding, self.dilation, self.map_axes)
         directions = 1 + self.bidirectional
         sequence, hiddens, cells = batch.input, [], []
         for layer in range(self.num_layers):
@@ -194,7 +196,7 @@ class ConvLSTM(ConvLSTMBase):
                 operands = self._operands(index, sequence, h_0[index], c_0[index], batch.mask)
                 own = settings._replace(reverse=direction == 1, return_sequences=has_output)
                 output, h_n, c_n = run_layer(
-                    operands, batch.steps, own, None if layer else geometry
+                    operands, batch.steps, own._replace(geometry=None) if layer else own
                 )
                 hiddens.append(h_n)
                 cells.append(c_n)
@@ -223,7 +225,7 @@ class ConvLSTM(ConvLSTMBase):
         self, batch: Batch, hiddens: Sequence[Any], cells: Sequence[Any], settings: Settings
     ) -> tuple[Tensor | None, list[Tensor], list[Tensor]]:
         first = self._operands(0, batch.input, hiddens[0], cells[0], None)
-        cell_dtype = resolve_options(first, batch.steps, settings).cell_dtype
+        state_dtype = resolve_options(first, batch.steps, settings).state_dtype
         settings = settings._replace(keeps_cell_wide=True)
         for span in span_slices(batch.steps, INFERENCE_SPAN, reverse=False):
             part = batch._replace(
@@ -232,7 +234,7 @@ class ConvLSTM(ConvLSTMBase):
                 steps=span.stop - span.start,
             )
             _, hiddens, cells = self._run(part, hiddens, cells, settings)
-        return None, list(hiddens), [cell.to(cell_dtype) for cell in cells]
+        return None, list(hiddens), [cell.to(state_dtype) for cell in cells]
 
     def flatten_parameters(self) -> None:
         """Does nothing. Code written for `nn.LSTM` calls it."""

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from fastconvlstm.functional.input_convolution import PerAxis, resolve_geometry
+from fastconvlstm.functional.geometry import PerAxis, resolve_geometry
 from fastconvlstm.ops.arguments import FLOAT_DTYPES, check_count, per_axis
 from fastconvlstm.ops.rnn.checks import check_names
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fastconvlstm.functional.convlstm import conv_lstm_cell
-from fastconvlstm.functional.input_convolution import PerAxis
+from fastconvlstm.functional.geometry import PerAxis
 from fastconvlstm.nn.convlstm_base import ConvLSTMBase
 from fastconvlstm.ops.rnn.problem import State
 

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from fastconvlstm.ops.extension import native
 from fastconvlstm.ops.crf.problem import Gradients, Problem
+from fastconvlstm.ops.extension import native
 
 _kernels = native.tree_crf
 

@@ -2,10 +2,12 @@
 
 import torch
 
+from fastconvlstm.ops.extension import native
 from fastconvlstm.ops.rnn import cpu_fused
 from fastconvlstm.ops.rnn.cpu_gates import CpuGates
 from fastconvlstm.ops.rnn.problem import (
     Backend,
+    Cache,
     Gradients,
     Operands,
     Options,
@@ -14,7 +16,6 @@ from fastconvlstm.ops.rnn.problem import (
     Saved,
 )
 from fastconvlstm.ops.rnn.stepwise import Stepwise
-from fastconvlstm.ops.extension import native
 
 # The fused kernels compute in float32. That is too coarse for float64, and no match for the
 # matrix units that some CPUs have for bfloat16.
@@ -31,8 +32,10 @@ def allocate_saved(operands: Operands, options: Options) -> Saved:
     return _route(options).allocate_saved(operands, options)
 
 
-def forward(operands: Operands, options: Options, results: Results, saved: Saved | None) -> None:
-    _route(options).forward(operands, options, results, saved)
+def forward(
+    operands: Operands, options: Options, results: Results, saved: Saved | None, cache: Cache
+) -> None:
+    _route(options).forward(operands, options, results, saved, cache)
 
 
 def backward(
@@ -41,5 +44,6 @@ def backward(
     saved: Saved,
     incoming: ResultGradients,
     gradients: Gradients,
+    cache: Cache,
 ) -> None:
-    _route(options).backward(operands, options, saved, incoming, gradients)
+    _route(options).backward(operands, options, saved, incoming, gradients, cache)

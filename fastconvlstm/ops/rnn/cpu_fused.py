@@ -1,16 +1,17 @@
 """Hands a call to the C++ kernels, which run the whole sequence in float32."""
 
 import functools
-import itertools
 import math
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
+from fastconvlstm.ops.extension import native
 from fastconvlstm.ops.rnn.cpu_gates import gate_arguments
 from fastconvlstm.ops.rnn.problem import (
     PADDING_MODES,
+    Cache,
     Gradients,
     Operands,
     Options,
@@ -18,8 +19,7 @@ from fastconvlstm.ops.rnn.problem import (
     Results,
     Saved,
 )
-from fastconvlstm.ops.rnn.recompute import forward_in_spans
-from fastconvlstm.ops.extension import native
+from fastconvlstm.ops.rnn.spans import forward_in_spans
 
 _kernels = native.convlstm
 _Buffers = TypeVar("_Buffers", Results, Gradients)
@@ -30,27 +30,28 @@ STAGING_FLOATS = 4 << 20
 
 def allocate_saved(operands: Operands, options: Options) -> Saved:
     """One flat buffer: the gates and c, in the kernels' own order, and a few notes."""
-    values = options.steps * math.prod(operands.state_shape()) * _kernels.saved_values
+    values = options.steps * math.prod(operands.state_shape(options)) * _kernels.saved_values
     size = values + _kernels.saved_notes
     new_empty = operands.weight_hh.new_empty
     return Saved(new_empty(size, dtype=torch.float32), new_empty(0), new_empty(0))
 
 
-def forward(operands: Operands, options: Options, results: Results, saved: Saved | None) -> None:
+def forward(
+    operands: Operands, options: Options, results: Results, saved: Saved | None, cache: Cache
+) -> None:
     staged_floats = 0
     if saved is None and options.steps > 1:
         staged_floats = _staged_floats(operands.input) + _staged_floats(results.output)
     if staged_floats <= STAGING_FLOATS:
-        run_forward(operands, options, results, saved)
+        run_forward(operands, options, results, saved, cache)
         return
     length = max(options.steps * STAGING_FLOATS // staged_floats, 1)
-    new_state = functools.partial(results.h_n.new_empty, results.h_n.shape, dtype=torch.float32)
-    between = ((new_state(), new_state()) for _ in range((options.steps - 1) // length))
-    ends = itertools.chain(between, [(results.h_n, results.c_n)])
-    forward_in_spans(run_forward, operands, options, results.output, length, ends)
+    forward_in_spans(run_forward, operands, options, results, cache, length)
 
 
-def run_forward(operands: Operands, options: Options, results: Results, saved: Saved | None) -> Any:
+def run_forward(
+    operands: Operands, options: Options, results: Results, saved: Saved | None, cache: Cache = None
+) -> Any:
     """Returns the plan that the kernels chose, for tests and tuning."""
     staged = _in_float32(results)
     plan = _kernels.forward(
@@ -66,18 +67,19 @@ def backward(
     saved: Saved,
     incoming: ResultGradients,
     gradients: Gradients,
+    cache: Cache,
 ) -> None:
-    staged, peephole = _in_float32(gradients), gradients.peephole
+    staged, peephole = _in_float32(gradients), gradients.cell_parameter
     if peephole is not None:  # The kernels leave it to us to sum over samples and positions.
-        batch, _, *map_size = operands.state_shape()
+        batch, _, *map_size = operands.state_shape(options)
         unsummed = peephole.new_empty(batch, len(peephole), *map_size, dtype=torch.float32)
-        staged = staged._replace(peephole=unsummed)
+        staged = staged._replace(cell_parameter=unsummed)
     _kernels.backward(
         _describe(options), operands, saved.gates, incoming, staged, torch.get_num_threads()
     )
     if peephole is not None:
         total = unsummed.sum(0) if peephole.dim() > 1 else unsummed.flatten(2).sum((0, 2))
-        staged = staged._replace(peephole=total)
+        staged = staged._replace(cell_parameter=total)
     _copy_back(staged, gradients)
 
 

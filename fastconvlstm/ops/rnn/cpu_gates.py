@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
+from fastconvlstm.ops.extension import native
 from fastconvlstm.ops.rnn.gate_kernels import BackwardStep, ForwardStep
 from fastconvlstm.ops.rnn.problem import ACTIVATIONS, Options
-from fastconvlstm.ops.extension import native
 
 _KERNELS = {
     torch.float64: native.convlstm.float64_gates,

@@ -3,8 +3,8 @@
 An op cannot return None, so an absent result is an empty tensor.
 """
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from torch import Tensor
 from fastconvlstm.ops.arguments import FLOAT_DTYPES, check_dtype, check_shape, check_tensor
 from fastconvlstm.ops.backends import check_backend_device, may_skip_dispatcher, needs_plain_torch
 from fastconvlstm.ops.rnn import passes, reference
+from fastconvlstm.ops.rnn.cells import CELLS
 from fastconvlstm.ops.rnn.checks import check_call
 from fastconvlstm.ops.rnn.problem import (
     Gradients,
@@ -21,12 +22,14 @@ from fastconvlstm.ops.rnn.problem import (
     Results,
     Saved,
 )
+from fastconvlstm.ops.rnn.route import choose_route
 
 _CALL_SCHEMA = (
-    "Tensor? input, Tensor? weight_ih, Tensor weight_hh, Tensor? bias, Tensor? peephole, "
+    "Tensor? input, Tensor? weight_ih, Tensor weight_hh, Tensor? bias, Tensor? cell_parameter, "
     "Tensor? h_0, Tensor? c_0, Tensor? mask, str backend, SymInt steps, ScalarType dtype, "
-    "ScalarType cell_dtype, str activation, str gate_activation, str gate_order, "
-    "str padding_mode, bool reverse, bool return_sequences, bool batch_major, bool recompute"
+    "ScalarType state_dtype, str cell, str activation, str gate_activation, str gate_order, "
+    "str padding_mode, int[] stride, int[] dilation, SymInt[] padding_before, "
+    "SymInt[] padding_after, bool reverse, bool return_sequences, bool batch_major, bool recompute"
 )
 _OPERANDS_END = len(Operands._fields)
 _SAVED_END = _OPERANDS_END + len(Saved._fields)
@@ -34,45 +37,37 @@ _OPTIONS_END = _OPERANDS_END + len(Options._fields)
 
 _library = torch.library.Library("fastconvlstm", "FRAGMENT")
 _library.define(
-    f"conv_lstm({_CALL_SCHEMA}, bool save) -> (Tensor output, Tensor h_n, Tensor c_n, "
+    f"conv_rnn({_CALL_SCHEMA}, bool save) -> (Tensor output, Tensor h_n, Tensor c_n, "
     "Tensor gates, Tensor cells, Tensor hiddens)",
     tags=torch.Tag.pt2_compliant_tag,
 )
 _library.define(
-    f"conv_lstm_backward({_CALL_SCHEMA}, Tensor gates, Tensor cells, Tensor hiddens, "
+    f"conv_rnn_backward({_CALL_SCHEMA}, Tensor gates, Tensor cells, Tensor hiddens, "
     "Tensor? grad_output, Tensor? grad_h_n, Tensor? grad_c_n, bool[] wanted) -> "
     "(Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
     tags=torch.Tag.pt2_compliant_tag,
 )
-_forward_op = torch.ops.fastconvlstm.conv_lstm.default
-_backward_op = torch.ops.fastconvlstm.conv_lstm_backward.default
+_forward_op = torch.ops.fastconvlstm.conv_rnn.default
+_backward_op = torch.ops.fastconvlstm.conv_rnn_backward.default
 
 
-class Origin(NamedTuple):
-    """How a convolved input was made: it is `make(*tensors)`.
-
-    It is large, and only second derivatives read it again, so it is then made anew instead of kept.
-    """
-
-    make: Callable[..., Tensor]
-    tensors: tuple[Tensor | None, ...]
-
-
-def conv_lstm(operands: Operands, options: Options, origin: Origin | None = None) -> Results:
+def conv_rnn(operands: Operands, options: Options) -> Results:
     """Checks the call and runs it, differentiably, on the back end that the options name."""
     check_call(operands, options)  # The dispatcher's own complaints are harder to read.
+    options = choose_route(options)
     if options.backend == "reference" or may_skip_dispatcher(operands):
-        return run_directly(operands, options, origin)
+        return run_directly(operands, options)
     output, h_n, c_n, *_ = _forward_op(*operands, *options, needs_gradients(operands))
-    return Results(output if options.return_sequences else None, h_n, c_n)
+    has_c = "c" in CELLS[options.cell].states
+    return Results(output if options.return_sequences else None, h_n, c_n if has_c else None)
 
 
-def run_directly(operands: Operands, options: Options, origin: Origin | None = None) -> Results:
-    """Runs a call that has passed `check_call`, and that may skip the dispatcher."""
+def run_directly(operands: Operands, options: Options) -> Results:
+    """Runs a call that has been checked and routed, and that may skip the dispatcher."""
     if options.backend == "reference":
-        return reference.conv_lstm(operands, options)
+        return reference.conv_rnn(operands, options)
     if needs_gradients(operands):
-        return Results(*_Direct.apply(*operands, options, origin))
+        return Results(*_Direct.apply(*operands, options))
     return passes.forward(operands, options, None)
 
 
@@ -89,17 +84,11 @@ class _Direct(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> tuple[Tensor | None, ...]:
-        operands, (options, origin) = Operands(*arguments[:-2]), arguments[-2:]
+        operands, options = Operands(*arguments[:-1]), arguments[-1]
         saved = passes.allocate_saved(operands, options)
         results = passes.forward(operands, options, saved)
-        ctx.options, ctx.save, ctx.make_input = options, True, None
-        if origin is None or options.recompute:
-            ctx.save_for_backward(*operands, *saved)
-        else:
-            ctx.make_input, ctx.input_shape = origin.make, arguments[0].shape
-            ctx.save_for_backward(
-                arguments[0].new_zeros(()), *operands[1:], *saved, *origin.tensors
-            )
+        ctx.options, ctx.save = options, True
+        ctx.save_for_backward(*operands, *saved)
         ctx.set_materialize_grads(False)
         return tuple(results)
 
@@ -109,7 +98,8 @@ class _Direct(torch.autograd.Function):
 
 
 def _split(arguments: Sequence[Any]) -> tuple[Operands, Options, Sequence[Any]]:
-    options = Options(*arguments[_OPERANDS_END:_OPTIONS_END])
+    values = arguments[_OPERANDS_END:_OPTIONS_END]
+    options = Options._make(tuple(each) if isinstance(each, list) else each for each in values)
     return Operands(*arguments[:_OPERANDS_END]), options, arguments[_OPTIONS_END:]
 
 
@@ -143,7 +133,7 @@ def _backward(*arguments: Any) -> tuple[Tensor, ...]:
     saved, incoming, wanted = Saved(*rest[:3]), ResultGradients(*rest[3:6]), rest[6]
     if len(wanted) != len(Gradients._fields):
         raise ValueError(f"wanted: expected {len(Gradients._fields)} flags, got {len(wanted)}")
-    like, shape = operands.weight_hh, operands.state_shape()
+    like, shape = operands.weight_hh, operands.state_shape(options)
     for name, gradient in zip(ResultGradients._fields, incoming, strict=True):
         if gradient is not None:
             check_tensor(f"grad_{name}", gradient, like.device)
@@ -168,7 +158,6 @@ def _fake_backward(*arguments: Any) -> tuple[Tensor, ...]:
 
 def _set_up_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
     operands, ctx.options, (ctx.save,) = _split(inputs)
-    ctx.make_input = None
     ctx.save_for_backward(*operands, *output[3:])
     ctx.mark_non_differentiable(*output[3:])
     ctx.set_materialize_grads(False)
@@ -177,17 +166,12 @@ def _set_up_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -
 def _differentiate(ctx: Any, *grad_outputs: Tensor | None) -> tuple[Tensor | None, ...]:
     tensors, options = ctx.saved_tensors, ctx.options
     operands, saved = Operands(*tensors[:_OPERANDS_END]), tensors[_OPERANDS_END:_SAVED_END]
-    if ctx.make_input is not None:
-        operands = operands._replace(input=tensors[0].expand(ctx.input_shape))
     grad_output = grad_outputs[0] if options.return_sequences else None
-    incoming = ResultGradients(grad_output, *grad_outputs[1:3])
+    incoming = ResultGradients(grad_output, *grad_outputs[1 : 1 + len(CELLS[options.cell].states)])
     needed = ctx.needs_input_grad
     wanted = needed[: _OPERANDS_END - 1]
     gradients: Sequence[Tensor | None]
     if torch.is_grad_enabled() or needs_plain_torch() or _are_batched(incoming):
-        if ctx.make_input is not None:
-            with torch.enable_grad():
-                operands = operands._replace(input=ctx.make_input(*tensors[_SAVED_END:]))
         gradients = _gradients_by_reference(operands, options, incoming, wanted)
     elif ctx.save and may_skip_dispatcher((*tensors, *incoming)):
         # Hooks on saved tensors, such as those that offload them, may change their strides.
@@ -216,7 +200,7 @@ def _gradients_by_reference(
     with torch.enable_grad():
         # Aliases keep apart operands that are the same tensor or were computed from one another.
         aliases: list[Any] = [None if each is None else each.view_as(each) for each in operands]
-        results = reference.conv_lstm(Operands(*aliases), options)
+        results = reference.conv_rnn(Operands(*aliases), options)
     used = [
         (result, gradient)
         for result, gradient in zip(results, incoming, strict=True)
@@ -234,8 +218,8 @@ def _gradients_by_reference(
     return [next(found) if is_wanted else None for is_wanted in wanted]
 
 
-_library.impl("conv_lstm", _forward, "CompositeExplicitAutograd")
-_library.impl("conv_lstm_backward", _backward, "CompositeExplicitAutograd")
+_library.impl("conv_rnn", _forward, "CompositeExplicitAutograd")
+_library.impl("conv_rnn_backward", _backward, "CompositeExplicitAutograd")
 torch.library.register_fake(_forward_op, _fake_forward, lib=_library)
 torch.library.register_fake(_backward_op, _fake_backward, lib=_library)
 torch.library.register_autograd(

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fastconvlstm.ops.arguments import check_choice
+from fastconvlstm.ops.rnn.cells import CELLS
 from fastconvlstm.ops.rnn.problem import (
     Backend,
     Gradients,
@@ -44,12 +45,14 @@ def _new_sequence(
 
 
 def allocate_results(operands: Operands, options: Options) -> Results:
-    like, shape = operands.weight_hh, operands.state_shape()
+    like, shape = operands.weight_hh, operands.state_shape(options)
     output = None
     if options.return_sequences:
         output = _new_sequence(like, (options.steps, *shape), options.batch_major, options.dtype)
-    h_n = like.new_empty(*shape, dtype=options.dtype)
-    return Results(output, h_n, like.new_empty(*shape, dtype=options.cell_dtype))
+    last = like.new_empty(*shape, dtype=options.state_dtype)
+    if len(CELLS[options.cell].states) == 1:
+        return Results(output, last)
+    return Results(output, like.new_empty(*shape, dtype=options.dtype), last)
 
 
 def allocate_gradients(operands: Operands, options: Options, wanted: Sequence[bool]) -> Gradients:
@@ -67,7 +70,8 @@ def allocate_gradients(operands: Operands, options: Options, wanted: Sequence[bo
 def forward(operands: Operands, options: Options, saved: Saved | None) -> Results:
     results = allocate_results(operands, options)
     if results.h_n.numel() > 0:
-        _load_backend(options.backend, options.recompute).forward(operands, options, results, saved)
+        kernels = _load_backend(options.backend, options.recompute)
+        kernels.forward(operands, options, results, saved, None)
     return results
 
 
@@ -79,9 +83,9 @@ def backward(
     wanted: Sequence[bool],
 ) -> Gradients:
     gradients = allocate_gradients(operands, options, wanted)
-    if operands.state_shape()[0] > 0:
+    if operands.state_shape(options)[0] > 0:
         kernels = _load_backend(options.backend, options.recompute)
-        kernels.backward(operands, options, saved, incoming, gradients)
+        kernels.backward(operands, options, saved, incoming, gradients, None)
     else:
         for gradient in gradients:
             if gradient is not None:

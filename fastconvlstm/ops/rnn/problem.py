@@ -1,10 +1,11 @@
 """The description of a call that every back end receives.
 
-T is the number of steps, B the batch, C the hidden channels, S the map's 1 to 3 axes and K the
-kernel's. Time always comes first here.
+T is the number of steps, B the batch, C the hidden channels, G the cell's number of gates, S the
+1 to 3 axes of the state's map and K the kernel's. Time always comes first here. Everything about
+c is None for a cell whose only state is h.
 """
 
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -15,31 +16,67 @@ PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
 
 State = tuple[Tensor, Tensor]  # h and c
 
+# Where a back end may keep packed weights between calls. None outside `cached_weights()`.
+Cache = Any
+
+
+class Options(NamedTuple):
+    backend: str
+    steps: int  # T, at least 1
+    dtype: torch.dtype  # Of the products, the output, and every final state but the last.
+    state_dtype: torch.dtype  # Of the last one, which is in `accumulator_dtype` between steps.
+    cell: str = "lstm"  # A key of `cells.CELLS`.
+    activation: str = "tanh"
+    gate_activation: str = "sigmoid"
+    gate_order: str = "ifgo"  # Of the G * C axis of the weights, the bias and a convolved input.
+    padding_mode: str = "zeros"  # Of both convolutions.
+    # The hidden state's convolution pads each axis by (k - 1) // 2 before and k // 2 after. So does
+    # the input's if these four are empty. Otherwise each has one entry per axis.
+    stride: tuple[int, ...] = ()
+    dilation: tuple[int, ...] = ()
+    padding_before: tuple[int, ...] = ()
+    padding_after: tuple[int, ...] = ()
+    reverse: bool = False  # Runs from step T - 1 down to 0; outputs stay at their own step.
+    return_sequences: bool = True
+    batch_major: bool = False  # The output is laid out so that swapping T and B is contiguous.
+    recompute: bool = False
+
+    # Methods and not properties, which torch 2.10 cannot compile on a named tuple.
+    def accumulator_dtype(self) -> torch.dtype:
+        return torch.float64 if self.dtype == torch.float64 else torch.float32
+
+    def has_geometry(self) -> bool:
+        """Whether the input's convolution differs from the hidden state's."""
+        return len(self.stride) > 0
+
 
 class Operands(NamedTuple):
     """The tensors of a call, with any strides. At least one of input, h_0 and c_0 is present.
 
     Their floating dtypes may differ, as they do under autocast: a back end casts what it needs to.
-    Without `weight_ih`, `input` is already convolved, (T, B, 4C, *S), and is added to the gates.
+    Without `weight_ih`, `input` is already convolved, (T, B, G * C, *S), and is added to the gates.
     """
 
-    input: Tensor | None  # (T, B, Cin, *S)
-    weight_ih: Tensor | None  # (4C, Cin, *K)
-    weight_hh: Tensor  # (4C, C, *K)
-    bias: Tensor | None  # (4C,)
-    peephole: Tensor | None  # (3C,) or (3C, *S); always in the order i, f, o
+    input: Tensor | None  # (T, B, Cin, *map); the map is S unless the options have a geometry.
+    weight_ih: Tensor | None  # (G * C, Cin, *K)
+    weight_hh: Tensor  # (G * C, C, *K)
+    bias: Tensor | None  # (G * C,)
+    cell_parameter: Tensor | None  # See `Cell.parameter`. `gate_order` does not apply to it.
     h_0: Tensor | None  # (B, C, *S); None is zero
     c_0: Tensor | None  # (B, C, *S); None is zero
     mask: Tensor | None  # (T, B) bool; True for a real frame
 
-    # Not a property, which torch 2.10 cannot compile on a named tuple.
-    def state_shape(self) -> tuple[int, ...]:
-        if self.input is not None:
-            shape = self.input.shape
-            return (shape[1], self.weight_hh.shape[1], *shape[3:])
-        state = self.h_0 if self.h_0 is not None else self.c_0
-        assert state is not None
-        return tuple(state.shape)
+    def state_shape(self, options: Options) -> tuple[int, ...]:
+        if self.input is None:
+            state = self.h_0 if self.h_0 is not None else self.c_0
+            assert state is not None
+            return tuple(state.shape)
+        _, batch, _, *map_size = self.input.shape
+        for axis, stride in enumerate(options.stride):
+            padded = options.padding_before[axis] + map_size[axis] + options.padding_after[axis]
+            reach = (self.weight_hh.shape[2 + axis] - 1) * options.dilation[axis] + 1
+            map_size[axis] = (padded - reach) // stride + 1
+        return (batch, self.weight_hh.shape[1], *map_size)
 
 
 class Gradients(NamedTuple):
@@ -52,27 +89,9 @@ class Gradients(NamedTuple):
     weight_ih: Tensor | None
     weight_hh: Tensor | None
     bias: Tensor | None
-    peephole: Tensor | None
+    cell_parameter: Tensor | None
     h_0: Tensor | None
     c_0: Tensor | None
-
-
-class Options(NamedTuple):
-    backend: str
-    steps: int  # T, at least 1
-    dtype: torch.dtype  # Of the products, the output and h_n.
-    cell_dtype: torch.dtype  # Of c_n. Between steps, c is kept in `accumulator_dtype`.
-    activation: str = "tanh"
-    gate_activation: str = "sigmoid"
-    gate_order: str = "ifgo"  # Of the 4C axis of the weights, the bias and a convolved input.
-    padding_mode: str = "zeros"  # Each axis is padded by (k - 1) // 2 before and k // 2 after.
-    reverse: bool = False  # Runs from step T - 1 down to 0; outputs stay at their own step.
-    return_sequences: bool = True
-    batch_major: bool = False  # The output is laid out so that swapping T and B is contiguous.
-    recompute: bool = False
-
-    def accumulator_dtype(self) -> torch.dtype:
-        return torch.float64 if self.dtype == torch.float64 else torch.float32
 
 
 class Results(NamedTuple):
@@ -83,7 +102,7 @@ class Results(NamedTuple):
 
     output: Tensor | None  # (T, B, C, *S), zero at masked frames
     h_n: Tensor  # (B, C, *S)
-    c_n: Tensor  # (B, C, *S)
+    c_n: Tensor | None = None  # (B, C, *S)
 
 
 class ResultGradients(NamedTuple):
@@ -91,13 +110,14 @@ class ResultGradients(NamedTuple):
 
     output: Tensor | None
     h_n: Tensor | None
-    c_n: Tensor | None
+    c_n: Tensor | None = None
 
 
 class Saved(NamedTuple):
     """What a forward pass leaves for backward passes, which never change it.
 
-    The layout is the back end's own, and a field that it does not need is empty.
+    The layout is the back end's own, and a field that it does not need is empty. Sizes and dtypes
+    follow from the call alone, never from the machine: compiled graphs record them, and are cached.
     """
 
     gates: Tensor
@@ -112,7 +132,12 @@ class Backend(Protocol):
         """Also runs on fake tensors with symbolic sizes, so it only allocates."""
 
     def forward(
-        self, operands: Operands, options: Options, results: Results, saved: Saved | None
+        self,
+        operands: Operands,
+        options: Options,
+        results: Results,
+        saved: Saved | None,
+        cache: Cache,
     ) -> None:
         """Without `saved`, its working memory does not grow with T."""
 
@@ -123,4 +148,5 @@ class Backend(Protocol):
         saved: Saved,
         incoming: ResultGradients,
         gradients: Gradients,
+        cache: Cache,
     ) -> None: ...

@@ -1,102 +1,61 @@
-"""Trades time for memory: keeps the state every few steps, and redoes the steps between."""
+"""Trades time for memory: keeps the states every few steps, and redoes the steps between."""
 
 import math
-from collections.abc import Callable, Iterable
-from typing import TypeVar
 
 import torch
-from torch import Tensor
 
+from fastconvlstm.ops.rnn.cells import CELLS, States
 from fastconvlstm.ops.rnn.problem import (
     Backend,
+    Cache,
     Gradients,
     Operands,
     Options,
     ResultGradients,
     Results,
     Saved,
-    State,
 )
+from fastconvlstm.ops.rnn.spans import cut, forward_in_spans, new_states, span_call, span_slices
 
-# The state before every other span is kept. That costs T / SPAN maps and one span's gates 5 SPAN,
-# which balance at T = 80. A constant keeps shapes simple under torch.compile.
+# The states before every other span are kept. For an LSTM those take T / SPAN maps, and what one
+# span saves takes 5 SPAN, which balance at T = 80. A constant keeps compiled shapes simple.
 SPAN = 4
 _SPARE = 2  # Values after the kept states, since torch.compile specialises on sizes of 0 and 1.
-
-_Optional = TypeVar("_Optional", Tensor, Tensor | None)
-
-
-def span_slices(steps: int, length: int, reverse: bool) -> list[slice]:
-    """Cuts the time axis into spans, listed in the order in which they run."""
-    spans = [slice(start, min(start + length, steps)) for start in range(0, steps, length)]
-    return spans[::-1] if reverse else spans
+_PARAMETERS = ("weight_ih", "weight_hh", "bias", "cell_parameter")
 
 
-def cut(sequence: _Optional, span: slice) -> _Optional:
-    return None if sequence is None else sequence[span]
-
-
-def span_call(
-    operands: Operands, options: Options, span: slice, state: State | None
-) -> tuple[Operands, Options]:
-    """The part of a call that covers `span`, from `state` or else from the call's own."""
-    part = operands._replace(input=cut(operands.input, span), mask=cut(operands.mask, span))
-    if state is not None:
-        part = part._replace(h_0=state[0], c_0=state[1])
-    return part, options._replace(steps=span.stop - span.start)
-
-
-def forward_in_spans(
-    forward: Callable[[Operands, Options, Results, None], object],
-    operands: Operands,
-    options: Options,
-    output: Tensor | None,
-    length: int,
-    ends: Iterable[State],
-) -> None:
-    """Runs `length` steps at a time. Each span leaves its state in the next buffers of `ends`."""
-    state = None
-    for span, end in zip(span_slices(options.steps, length, options.reverse), ends, strict=True):
-        forward(*span_call(operands, options, span, state), Results(cut(output, span), *end), None)
-        state = end
-
-
-def _kept_states(operands: Operands, saved: Saved) -> list[State]:
-    hiddens, cells = (
-        flat[:-_SPARE].view(-1, *operands.state_shape()) for flat in (saved.hiddens, saved.cells)
-    )
-    return list(zip(hiddens, cells, strict=True))
-
-
-def _new_state(operands: Operands, saved: Saved) -> State:
-    shape = operands.state_shape()
-    return saved.cells.new_empty(shape), saved.cells.new_empty(shape)
+def _kept_states(operands: Operands, options: Options, saved: Saved) -> list[States]:
+    shape = (len(CELLS[options.cell].states), *operands.state_shape(options))
+    return [states.unbind() for states in saved.hiddens[:-_SPARE].view(-1, *shape)]
 
 
 class Recomputing:
-    """A back end that runs another one span by span."""
+    """A back end that runs another one span by span. `Saved.hiddens` holds the kept states."""
 
     def __init__(self, kernels: Backend) -> None:
         self.kernels = kernels
 
     def allocate_saved(self, operands: Operands, options: Options) -> Saved:
-        size = (options.steps - 1) // (2 * SPAN) * math.prod(operands.state_shape()) + _SPARE
-        cells = operands.weight_hh.new_empty(size, dtype=options.accumulator_dtype())
-        return Saved(cells.new_empty(0), cells, torch.empty_like(cells))
+        maps = (options.steps - 1) // (2 * SPAN) * len(CELLS[options.cell].states)
+        size = maps * math.prod(operands.state_shape(options)) + _SPARE
+        kept = operands.weight_hh.new_empty(size, dtype=options.accumulator_dtype())
+        return Saved(kept.new_empty(0), kept.new_empty(0), kept)
 
     def forward(
-        self, operands: Operands, options: Options, results: Results, saved: Saved | None
+        self,
+        operands: Operands,
+        options: Options,
+        results: Results,
+        saved: Saved | None,
+        cache: Cache,
     ) -> None:
         if saved is None:
-            return self.kernels.forward(operands, options, results, None)
-        saved.hiddens[-_SPARE:] = saved.cells[-_SPARE:] = 0
-        kept, passing = _kept_states(operands, saved), _new_state(operands, saved)
-        ends = [
-            kept[index // 2] if index % 2 else passing
-            for index in range((options.steps - 1) // SPAN)
-        ]
-        ends.append((results.h_n, results.c_n))
-        forward_in_spans(self.kernels.forward, operands, options, results.output, SPAN, ends)
+            return self.kernels.forward(operands, options, results, None, cache)
+        saved.hiddens[-_SPARE:] = 0
+        passing = new_states(operands, options)
+        kept = _kept_states(operands, options, saved)
+        between = [states for each in kept for states in (passing, each)] + [passing]
+        forward_in_spans(self.kernels.forward, operands, options, results, cache, SPAN, between)
 
     def backward(
         self,
@@ -105,23 +64,23 @@ class Recomputing:
         saved: Saved,
         incoming: ResultGradients,
         gradients: Gradients,
+        cache: Cache,
     ) -> None:
         without_output = options._replace(return_sequences=False)
 
-        def redo(span: slice, start: State | None, span_saved: Saved | None) -> State:
-            end = _new_state(operands, saved)
+        def redo(span: slice, start: States | None, span_saved: Saved | None) -> States:
+            end = new_states(operands, options)
             call = span_call(operands, without_output, span, start)
-            self.kernels.forward(*call, Results(None, *end), span_saved)
+            self.kernels.forward(*call, Results(None, *end), span_saved, cache)
             return end
 
-        of_parameters = gradients[1:5]
         totals = [
-            None if gradient is None else torch.zeros_like(gradient, dtype=saved.cells.dtype)
-            for gradient in of_parameters
+            (gradient, torch.zeros_like(gradient, dtype=options.accumulator_dtype()))
+            for gradient in (getattr(gradients, name) for name in _PARAMETERS)
+            if gradient is not None
         ]
-        kept = [None, *_kept_states(operands, saved)]
+        kept = [None, *_kept_states(operands, options, saved)]
         spans = span_slices(options.steps, SPAN, options.reverse)
-        of_end = incoming.h_n, incoming.c_n
         for index, span in reversed(list(enumerate(spans))):
             start = kept[index // 2]
             if index % 2:
@@ -129,18 +88,15 @@ class Recomputing:
             call = span_call(operands, without_output, span, start)
             span_saved = self.kernels.allocate_saved(*call)
             redo(span, start, span_saved)
-            of_start = gradients[5:] if start is None else _new_state(operands, saved)
-            self.kernels.backward(
-                *call,
-                span_saved,
-                ResultGradients(cut(incoming.output, span), *of_end),
-                Gradients(cut(gradients.input, span), *of_parameters, *of_start),
-            )
+            found = gradients._replace(input=cut(gradients.input, span))
+            if start is not None:
+                h_0, c_0, *_ = (*new_states(operands, options), None)
+                found = found._replace(h_0=h_0, c_0=c_0)
+            of_end = incoming._replace(output=cut(incoming.output, span))
+            self.kernels.backward(*call, span_saved, of_end, found, cache)
             del span_saved  # Or two spans' worth would be alive at once.
-            of_end = of_start
-            for total, gradient in zip(totals, of_parameters, strict=True):
-                if total is not None and gradient is not None:
-                    total += gradient
-        for total, gradient in zip(totals, of_parameters, strict=True):
-            if total is not None and gradient is not None:
-                gradient.copy_(total)
+            incoming = incoming._replace(h_n=found.h_0, c_n=found.c_0)
+            for gradient, total in totals:
+                total += gradient
+        for gradient, total in totals:
+            gradient.copy_(total)

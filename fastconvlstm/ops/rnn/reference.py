@@ -1,11 +1,14 @@
 """The definition of the op in plain PyTorch: the oracle, and the back end of last resort."""
 
+import functools
 from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fastconvlstm.ops.rnn.cells import CELLS
+from fastconvlstm.ops.rnn.cells.cell import States, Step
 from fastconvlstm.ops.rnn.convolution import convolve, same_margins
 from fastconvlstm.ops.rnn.problem import Operands, Options, Results
 
@@ -20,60 +23,22 @@ ACTIVATION_FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-def update_state(
-    gates: Tensor, cell: Tensor, peephole: Tensor | None, options: Options
-) -> tuple[Tensor, Tensor]:
-    """Gives the new hidden and cell states from the gates' sums, (B, 4C, *S)."""
-    activation = ACTIVATION_FUNCTIONS[options.activation]
-    gate_activation = ACTIVATION_FUNCTIONS[options.gate_activation]
-    in_stored_order = gates.chunk(4, dim=1)
-    input_gate, forget_gate, candidate, output_gate = (
-        in_stored_order[options.gate_order.index(name)] for name in "ifgo"
-    )
-    if peephole is not None:
-        input_peephole, forget_peephole, output_peephole = peephole.chunk(3)
-        input_gate = input_gate + input_peephole * cell
-        forget_gate = forget_gate + forget_peephole * cell
-    cell = gate_activation(forget_gate) * cell + gate_activation(input_gate) * activation(candidate)
-    if peephole is not None:
-        output_gate = output_gate + output_peephole * cell
-    return gate_activation(output_gate) * activation(cell), cell
+def reorder_gates(tensor: Tensor, order: str, new_order: str, axis: int = 0) -> Tensor:
+    if order == new_order:
+        return tensor
+    gates = tensor.chunk(len(order), axis)
+    return torch.cat([gates[order.index(gate)] for gate in new_order], axis)
 
 
-def conv_lstm(operands: Operands, options: Options) -> Results:
-    input, weight_ih, weight_hh, bias, peephole, h_0, c_0, mask = operands
-    dtype, accumulator_dtype = options.dtype, options.accumulator_dtype()
-    margins = same_margins(weight_hh.shape[2:])
-    over_map = (1,) * len(margins)
-    if peephole is not None and peephole.dim() == 1:
-        peephole = peephole.reshape(-1, *over_map)
-    weight = (weight_hh if weight_ih is None else torch.cat([weight_ih, weight_hh], 1)).to(dtype)
-    zeros = weight.new_zeros(operands.state_shape())
-    hidden = (zeros if h_0 is None else h_0).to(dtype)
-    cell = (zeros if c_0 is None else c_0).to(accumulator_dtype)
-    if mask is not None:
-        mask = mask.reshape(*mask.shape, 1, *over_map)
-        input = None if input is None else torch.where(mask, input, 0)
-    frames = None if input is None else input.to(dtype).unbind(0)
-
+def conv_rnn(operands: Operands, options: Options) -> Results:
+    operands = prepare(operands, options)
+    states = first_states(operands, options)
+    frames = None if operands.input is None else operands.input.unbind(0)
     outputs = []
     for step in reversed(range(options.steps)) if options.reverse else range(options.steps):
-        joined = hidden
-        if frames is not None and weight_ih is not None:
-            joined = torch.cat([frames[step], hidden], 1)
-        gates = convolve(joined, weight, margins, options.padding_mode).to(accumulator_dtype)
-        if frames is not None and weight_ih is None:
-            gates = gates + frames[step]
-        if bias is not None:
-            gates = gates + bias.reshape(-1, *over_map)
-        output, new_cell = update_state(gates, cell, peephole, options)
-        output = output.to(dtype)
-        if mask is None:
-            hidden, cell = output, new_cell
-        else:
-            hidden = torch.where(mask[step], output, hidden)
-            cell = torch.where(mask[step], new_cell, cell)
-            output = torch.where(mask[step], output, 0)
+        frame = None if frames is None else frames[step]
+        is_real = None if operands.mask is None else operands.mask[step]
+        states, output = advance(operands, options, states, frame, is_real)
         if options.return_sequences:
             outputs.append(output)
 
@@ -82,6 +47,83 @@ def conv_lstm(operands: Operands, options: Options) -> Results:
         in_order = outputs[::-1] if options.reverse else outputs
         sequence = torch.stack(in_order, int(options.batch_major)).contiguous()
         sequence = sequence.transpose(0, 1) if options.batch_major else sequence
-    # A copy, since autograd may have saved c and users may change it in place.
-    c_n = cell.to(options.cell_dtype, copy=True).contiguous()
-    return Results(sequence, hidden.contiguous(), c_n)
+    return Results(sequence, *last_states(states, options))
+
+
+def prepare(operands: Operands, options: Options) -> Operands:
+    """Puts the gates in the cell's own order, and shapes the small operands to broadcast."""
+    input, weight_ih, weight_hh, bias, parameter, h_0, c_0, mask = operands
+    orders = options.gate_order, CELLS[options.cell].gates
+    over_map = (1,) * (weight_hh.dim() - 2)
+    if weight_ih is not None:
+        weight_ih = reorder_gates(weight_ih, *orders).to(options.dtype)
+    elif input is not None:
+        input = reorder_gates(input, *orders, axis=2)
+    weight_hh = reorder_gates(weight_hh, *orders).to(options.dtype)
+    bias = weight_hh.new_zeros(weight_hh.shape[0]) if bias is None else reorder_gates(bias, *orders)
+    bias = bias.to(options.accumulator_dtype()).reshape(1, -1, *over_map)
+    if parameter is not None and parameter.dim() == 1:
+        parameter = parameter.reshape(-1, *over_map)
+    if mask is not None:
+        mask = mask.reshape(*mask.shape, 1, *over_map)
+    return Operands(input, weight_ih, weight_hh, bias, parameter, h_0, c_0, mask)
+
+
+def first_states(operands: Operands, options: Options) -> States:
+    given = (operands.h_0, operands.c_0)[: len(CELLS[options.cell].states)]
+    shape, like = operands.state_shape(options), operands.weight_hh
+    states = [like.new_zeros(shape) if state is None else state for state in given]
+    return tuple(state.to(options.accumulator_dtype()) for state in states)
+
+
+def last_states(states: States, options: Options) -> States:
+    # A copy, since autograd may have saved the last state and users may change it in place.
+    last = states[-1].to(options.state_dtype, copy=True).contiguous()
+    return (*(state.to(options.dtype).contiguous() for state in states[:-1]), last)
+
+
+def advance(
+    prepared: Operands,
+    options: Options,
+    states: States,
+    frame: Tensor | None,
+    is_real: Tensor | None,
+) -> tuple[States, Tensor]:
+    """Runs one step, and gives the new states and the output."""
+    cell, weight_hh, from_input = CELLS[options.cell], prepared.weight_hh, prepared.bias
+    assert from_input is not None
+    if frame is not None:
+        frame = frame if is_real is None else torch.where(is_real, frame, 0)
+        from_input = from_input + _convolve_input(prepared.weight_ih, options, frame)
+    stage_rows = [len(stage) * weight_hh.shape[1] for stage in cell.stages]
+    step = Step(
+        from_input,
+        [functools.partial(_convolve, weight, options) for weight in weight_hh.split(stage_rows)],
+        prepared.cell_parameter,
+        ACTIVATION_FUNCTIONS[options.activation],
+        ACTIVATION_FUNCTIONS[options.gate_activation],
+    )
+    new_states = cell.step(step, states)
+    output = new_states[0].to(options.dtype)
+    if is_real is None:
+        return new_states, output
+    kept = [torch.where(is_real, new, old) for new, old in zip(new_states, states, strict=True)]
+    return tuple(kept), torch.where(is_real, output, 0)
+
+
+def _convolve(weight: Tensor, options: Options, maps: Tensor) -> Tensor:
+    margins = same_margins(weight.shape[2:])
+    sums = convolve(maps.to(options.dtype), weight, margins, options.padding_mode)
+    return sums.to(options.accumulator_dtype())
+
+
+def _convolve_input(weight_ih: Tensor | None, options: Options, frame: Tensor) -> Tensor:
+    frame = frame.to(options.dtype)
+    if weight_ih is None:
+        return frame
+    if not options.has_geometry():
+        return _convolve(weight_ih, options, frame)
+    margins = list(zip(options.padding_before, options.padding_after, strict=True))
+    return convolve(
+        frame, weight_ih, margins, options.padding_mode, options.stride, options.dilation
+    )

@@ -15,6 +15,7 @@ from torch import Tensor
 from fastconvlstm.ops.rnn.channels_last import Layout, PackedConvolution
 from fastconvlstm.ops.rnn.gate_kernels import BackwardStep, ForwardStep, GateKernels
 from fastconvlstm.ops.rnn.problem import (
+    Cache,
     Gradients,
     Operands,
     Options,
@@ -22,7 +23,7 @@ from fastconvlstm.ops.rnn.problem import (
     Results,
     Saved,
 )
-from fastconvlstm.ops.rnn.recompute import cut, span_slices
+from fastconvlstm.ops.rnn.spans import cut, span_slices
 
 # A run's gates and frames: enough work to fill a device, and little beside what training saves.
 RUN_BYTES = 32 << 20
@@ -31,7 +32,7 @@ RUN_STEPS = 16
 
 def allocate_saved(operands: Operands, options: Options) -> Saved:
     """Packed: each step's gates, and the states that it leaves."""
-    batch, hidden_channels, *map_size = operands.state_shape()
+    batch, hidden_channels, *map_size = operands.state_shape(options)
     like, rows = operands.weight_hh, (options.steps, batch, math.prod(map_size))
     return Saved(
         like.new_empty((*rows, 4 * hidden_channels), dtype=options.dtype),
@@ -49,7 +50,12 @@ class Stepwise:
         self.kernels = kernels
 
     def forward(
-        self, operands: Operands, options: Options, results: Results, saved: Saved | None
+        self,
+        operands: Operands,
+        options: Options,
+        results: Results,
+        saved: Saved | None,
+        cache: Cache,
     ) -> None:
         ForwardPass(operands, options, self.kernels, Layout()).run(results, saved)
 
@@ -60,6 +66,7 @@ class Stepwise:
         saved: Saved,
         incoming: ResultGradients,
         gradients: Gradients,
+        cache: Cache,
     ) -> None:
         BackwardPass(operands, options, self.kernels, Layout()).run(saved, incoming, gradients)
 
@@ -76,7 +83,7 @@ class _Pass:
     ) -> None:
         self.operands, self.options, self.kernels, self.layout = operands, options, kernels, layout
         self.narrow, self.wide = options.dtype, options.accumulator_dtype()
-        batch, self.hidden_channels, *self.map_size = operands.state_shape()
+        batch, self.hidden_channels, *self.map_size = operands.state_shape(options)
         self.rows = (batch, math.prod(self.map_size))
         self.mask = None if operands.mask is None else operands.mask.contiguous()
 
@@ -106,7 +113,7 @@ class _Pass:
         return self.layout.pack(input[run], self.narrow, cut(self.mask, run), widen)
 
     def pack_peephole(self) -> Tensor | None:
-        peephole = self.operands.peephole
+        peephole = self.operands.cell_parameter
         if peephole is None:
             return None
         return self.layout.pack(peephole.reshape(1, 1, len(peephole), -1), self.wide)[0, 0]
@@ -180,6 +187,7 @@ class ForwardPass(_Pass):
             if results.output is not None:
                 self.layout.unpack(hiddens, results.output[run], mask)
         self.layout.unpack(hidden[None], results.h_n[None])
+        assert results.c_n is not None
         self.layout.unpack(cell[None], results.c_n[None])
 
 
@@ -214,7 +222,7 @@ class BackwardPass(_Pass):
             None if self.mask is None else self.new_states(pair, self.wide), pair
         )
         grad_peephole = None
-        if gradients.peephole is not None:
+        if gradients.cell_parameter is not None:
             grad_peephole = self.new_states(1, self.wide, width=3).zero_()[0]
 
         later_grad_gates = None
@@ -259,9 +267,9 @@ class BackwardPass(_Pass):
         self._differentiate_h_0(later_grad_gates, grad_hidden, gradients)
         if gradients.c_0 is not None:
             self.layout.unpack(grad_cell[None], gradients.c_0[None])
-        if gradients.peephole is not None and grad_peephole is not None:
-            shared_axes = (0, 1) if gradients.peephole.dim() == 1 else (0,)
-            self._add("peephole", grad_peephole.sum(shared_axes).movedim(-1, 0))
+        if gradients.cell_parameter is not None and grad_peephole is not None:
+            shared_axes = (0, 1) if gradients.cell_parameter.dim() == 1 else (0,)
+            self._add("cell_parameter", grad_peephole.sum(shared_axes).movedim(-1, 0))
 
     def _differentiate_input(self, run: slice, grad_gates: Tensor, gradients: Gradients) -> None:
         of_frames, of_weight = gradients.input is not None, gradients.weight_ih is not None
@@ -309,7 +317,7 @@ class BackwardPass(_Pass):
             self.totals[name] = term if total is None else total.to(self.wide).add_(term)
 
     def _write_totals(self, gradients: Gradients) -> None:
-        for name in ("weight_ih", "weight_hh", "bias", "peephole"):
+        for name in ("weight_ih", "weight_hh", "bias", "cell_parameter"):
             gradient, total = getattr(gradients, name), self.totals.get(name)
             if gradient is None:
                 continue

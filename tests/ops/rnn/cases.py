@@ -14,6 +14,7 @@ from unittest import mock
 import torch
 
 from fastconvlstm.ops.rnn import op, reference
+from fastconvlstm.ops.rnn.cells import CELLS
 from fastconvlstm.ops.rnn.problem import (
     ACTIVATIONS,
     PADDING_MODES,
@@ -31,15 +32,17 @@ HALF_DTYPES = (torch.float16, torch.bfloat16)
 @dataclasses.dataclass(frozen=True)
 class Case:
     seed: int = 0
+    cell: str = "lstm"
     steps: int = 4
     batch: int = 2
     in_channels: int = 3
     hidden_channels: int = 5
-    map_size: tuple[int, ...] = (6, 7)
+    map_size: tuple[int, ...] = (6, 7)  # Of the states. The input's follows from the geometry.
     kernel_size: tuple[int, ...] = (3, 3)
     input: str | None = "frames"  # Or "convolved", or None to decode.
     bias: bool = True
-    peephole: str | None = None  # Or "channel" or "position".
+    peephole: str | None = None  # Or "channel" or "position". Only an LSTM has one.
+    bias_hn: bool = True  # Only "gru_reset_after" has one.
     h_0: bool = True
     c_0: bool = True
     mask: bool = False  # Masked frames hold NaN.
@@ -47,8 +50,12 @@ class Case:
     autocast: bool = False  # The operands and c_n are float32, whatever `dtype` is.
     activation: str = "tanh"
     gate_activation: str = "sigmoid"
-    gate_order: str = "ifgo"
+    gate_order: str | None = None  # None is the cell's own.
     padding_mode: str = "zeros"
+    stride: tuple[int, ...] = ()
+    dilation: tuple[int, ...] = ()
+    padding_before: tuple[int, ...] = ()
+    padding_after: tuple[int, ...] = ()
     reverse: bool = False
     return_sequences: bool = True
     batch_major: bool = False
@@ -59,7 +66,10 @@ class Case:
 
 
 def random_case(seed, **fixed):
-    """Draws every field of a Case that is not in `fixed`, so that they all fit together."""
+    """Draws every field of a Case that is not in `fixed`, so that they all fit together.
+
+    `cell="lstm", stride=()` leaves out the GRUs and the input convolution's geometry.
+    """
     draw = random.Random(seed)
     fields = {"seed": seed, **fixed}
 
@@ -69,6 +79,8 @@ def random_case(seed, **fixed):
     def toss(name, probability):
         return fields.setdefault(name, draw.random() < probability)
 
+    is_lstm = fixed.get("peephole") or "i" in (fixed.get("gate_order") or "")
+    cell = CELLS[choose("cell", ("lstm",) if is_lstm else ("lstm", *CELLS))]
     axes = draw.choice((1, 2, 2, 2, 2, 2, 3))
     axes = len(fixed.get("kernel_size") or fixed.get("map_size") or range(axes))
     uneven = tuple(draw.randint(1, 3 if axes == 3 else 5) for _ in range(axes))
@@ -83,24 +95,53 @@ def random_case(seed, **fixed):
     choose("in_channels", (1, 2, 3, 7, 8, 17))
     choose("hidden_channels", (1, 2, 3, 4, 5, 8, 9, 16, 19))
     has_input = choose("input", ("frames",) * 5 + ("convolved", None)) is not None
-    toss("c_0", 0.6 if has_input or toss("h_0", 0.6) else 1)
-    toss("h_0", 0.6)
+    has_c_0 = toss("c_0", 0.6 if has_input or fixed.get("h_0", True) else 1) and "c" in cell.states
+    toss("h_0", 0.6 if has_input or has_c_0 else 1)
     toss("bias", 0.8)
-    choose("peephole", (None, None, "channel", "position"))
+    choose("peephole", (None, None, "channel", "position") if cell.name == "lstm" else (None,))
+    toss("bias_hn", 0.8)
     # In 16 bits, rounding carries sums across the kinks, and gradients cannot be compared.
     is_half = fields.get("dtype") in HALF_DTYPES
     activations = tuple(name for name in ACTIVATIONS if not (is_half and name in KINKS))
     choose("activation", ("tanh",) * 4 + activations)
     choose("gate_activation", ("sigmoid",) * 6 + activations)
-    choose("gate_order", ("ifgo", "ifog", "".join(draw.sample("ifgo", 4))))
+    choose("gate_order", (cell.gates, "".join(draw.sample(cell.gates, len(cell.gates)))))
     for name in ("mask", "reverse", "batch_major", "recompute"):
         toss(name, 0.3)
     has_output = toss("return_sequences", 0.75)
     choose("layout", ("contiguous", *LAYOUTS))
     choose("frozen", ((), (), tuple(draw.sample(Gradients._fields, draw.randint(1, 4)))))
-    results = Results._fields if has_output else Results._fields[1:]
+    results = Results._fields[0 if has_output else 1 : 1 + len(cell.states)]
     choose("unused", ((), tuple(draw.sample(results, draw.randrange(len(results))))))
+    if "stride" not in fixed and fields["input"] == "frames" and draw.random() < 0.3:
+        fields |= _draw_geometry(draw, Case(**fields))
     return Case(**fields)
+
+
+def _draw_geometry(draw, case):
+    """Draws until the input that the geometry implies has a map that can be padded so."""
+    names = ("stride", "dilation", "padding_before", "padding_after")
+    while True:
+        per_axis = []
+        for kernel in case.kernel_size:
+            dilation = draw.choice((1, 1, 2, 3))
+            margins = draw.choices(range((kernel - 1) * dilation // 2 + 2), k=2)
+            per_axis.append((draw.choice((1, 2, 2, 3)), dilation, *margins))
+        geometry = dict(zip(names, zip(*per_axis, strict=True), strict=True))
+        sizes = input_map_size(dataclasses.replace(case, **geometry))
+        wraps = case.padding_mode in ("reflect", "circular")
+        if all(size > wraps * max(each[2:]) for size, each in zip(sizes, per_axis, strict=True)):
+            return geometry
+
+
+def input_map_size(case):
+    sizes = list(case.map_size)
+    for axis, stride in enumerate(case.stride):
+        reach = (case.kernel_size[axis] - 1) * case.dilation[axis] + 1
+        unread = (case.seed + axis) % stride  # At the end of the padded map.
+        padded = (sizes[axis] - 1) * stride + reach + unread
+        sizes[axis] = padded - case.padding_before[axis] - case.padding_after[axis]
+    return tuple(sizes)
 
 
 def lay_out(tensor, layout, map_axes):
@@ -118,9 +159,10 @@ def lay_out(tensor, layout, map_axes):
 def make_call(case, backend="reference", device="cpu"):
     """The operands and options of a case. The operands that are not frozen require gradients."""
     stored_dtype = torch.float32 if case.autocast else case.dtype
+    case = dataclasses.replace(case, gate_order=case.gate_order or CELLS[case.cell].gates)
     names = {field.name for field in dataclasses.fields(case)} & set(Options._fields)
     options = Options(
-        backend, cell_dtype=stored_dtype, **{name: getattr(case, name) for name in names}
+        backend, state_dtype=stored_dtype, **{name: getattr(case, name) for name in names}
     )
     # A sum within rounding of a kink has no one right gradient, so such draws are passed over.
     for attempt in range(20):
@@ -141,28 +183,35 @@ def _draw_operands(case, generator):
     def normal(is_present, *shape, scale=1.0):
         return torch.randn(shape, generator=generator) * scale if is_present else None
 
-    gate_channels = 4 * case.hidden_channels
+    cell = CELLS[case.cell]
+    gate_channels = len(cell.gates) * case.hidden_channels
     has_frames = case.input == "frames"
     fan_in = (case.in_channels + case.hidden_channels) * math.prod(case.kernel_size)
     # Unbounded gates multiply, and would overflow at the usual scale.
     gain = 0.3 if case.gate_activation in ("relu", "identity") else 1.0
     channels = case.in_channels if has_frames else gate_channels
     leading = (case.steps, case.batch)
-    input = normal(case.input, *leading, channels, *case.map_size, scale=1 if has_frames else gain)
+    input = normal(
+        case.input, *leading, channels, *input_map_size(case), scale=1 if has_frames else gain
+    )
     mask = torch.rand(leading, generator=generator) < 0.65 if case.mask else None
     if input is not None and mask is not None:
         input[~mask] = torch.nan
     state_shape = (case.batch, case.hidden_channels, *case.map_size)
-    peephole_map = case.map_size if case.peephole == "position" else ()
+    parameter_shape = (
+        cell.parameter.width * case.hidden_channels if cell.parameter else 0,
+        *(case.map_size if case.peephole == "position" else ()),
+    )
+    has_parameter = cell.parameter and getattr(case, cell.parameter.name)
     scale = gain / fan_in**0.5
     return Operands(
         input,
         normal(has_frames, gate_channels, case.in_channels, *case.kernel_size, scale=scale),
         normal(True, gate_channels, case.hidden_channels, *case.kernel_size, scale=scale),
         normal(case.bias, gate_channels, scale=0.5 * gain),
-        normal(case.peephole, 3 * case.hidden_channels, *peephole_map, scale=0.3 * gain),
+        normal(has_parameter, *parameter_shape, scale=0.3 * gain),
         normal(case.h_0, *state_shape, scale=0.5),
-        normal(case.c_0, *state_shape),
+        normal(case.c_0 and "c" in cell.states, *state_shape),
         mask,
     )
 
@@ -180,9 +229,9 @@ def _distance_to_kinks(operands, options):
 
     functions = reference.ACTIVATION_FUNCTIONS
     kinked = {options.activation, options.gate_activation} & set(KINKS)
-    if kinked and math.prod(operands.state_shape()) > 0:
+    if kinked and math.prod(operands.state_shape(options)) > 0:
         with mock.patch.dict(functions, {name: watching(name, functions[name]) for name in kinked}):
-            reference.conv_lstm(operands, options._replace(dtype=torch.float32))
+            reference.conv_rnn(operands, options._replace(dtype=torch.float32))
     return min(distances)
 
 
@@ -198,9 +247,9 @@ def check_against_reference(operands, options, unused=(), layout="contiguous"):
     """Compares the results, with and without autograd, and every wanted gradient."""
     before = [None if tensor is None else tensor.detach().clone() for tensor in operands]
     generator = torch.Generator().manual_seed(1)
-    shape, device = operands.state_shape(), operands.weight_hh.device
+    shape, device = operands.state_shape(options), operands.weight_hh.device
     incoming = {}
-    for name in Results._fields:
+    for name in Results._fields[: 1 + len(CELLS[options.cell].states)]:
         if name not in unused and (name != "output" or options.return_sequences):
             leading = (options.steps,) if name == "output" else ()
             values = torch.randn(*leading, *shape, generator=generator).to(device, options.dtype)
@@ -215,7 +264,7 @@ def check_against_reference(operands, options, unused=(), layout="contiguous"):
         )
     )
     plain_options = options._replace(backend="reference")
-    exact_options = plain_options._replace(dtype=torch.float64, cell_dtype=torch.float64)
+    exact_options = plain_options._replace(dtype=torch.float64, state_dtype=torch.float64)
     exact = evaluate(exact_operands, exact_options, incoming)
     plain = evaluate(operands, plain_options, incoming)
     with torch.no_grad():
@@ -234,7 +283,7 @@ def check_against_reference(operands, options, unused=(), layout="contiguous"):
 
 def evaluate(operands, options, incoming):
     """The results by name, and as "grad_" + name the gradients that `incoming` leads to."""
-    results = op.conv_lstm(operands, options)._asdict()
+    results = op.conv_rnn(operands, options)._asdict()
     found = {name: result.detach() for name, result in results.items() if result is not None}
     wanted = {
         f"grad_{name}": tensor

@@ -6,8 +6,8 @@ from unittest import mock
 import pytest
 import torch
 
-from fastconvlstm.ops.rnn import cpu, cpu_fused
 from fastconvlstm.ops.extension import native
+from fastconvlstm.ops.rnn import cpu, cpu_fused
 from tests.ops.rnn.cases import Case, check_case, evaluate, make_call, random_case
 from tests.ops.rnn.plans import plan_of
 

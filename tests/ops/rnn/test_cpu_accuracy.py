@@ -43,9 +43,9 @@ def test_a_no_data_value_does_not_leak_across_a_tile(value, step, kernel):
 @pytest.mark.parametrize("name", ["input", "h_0"])
 def test_an_extreme_value_reaches_only_its_receptive_field(name, value):
     operands, options = make_call(Case(steps=2, **LARGE_MAP), "cpu")
-    clean = op.conv_lstm(operands, options).output
+    clean = op.conv_rnn(operands, options).output
     getattr(operands, name).data[..., 0, 0, 0, 0] = value
-    spoilt = op.conv_lstm(operands, options).output
+    spoilt = op.conv_rnn(operands, options).output
     torch.testing.assert_close(spoilt[..., 3:, :], clean[..., 3:, :], rtol=0, atol=2e-4)
     torch.testing.assert_close(spoilt[..., 3:], clean[..., 3:], rtol=0, atol=2e-4)
     torch.testing.assert_close(spoilt[:, 1], clean[:, 1], rtol=0, atol=2e-4)
@@ -54,9 +54,9 @@ def test_an_extreme_value_reaches_only_its_receptive_field(name, value):
 def test_huge_values_under_zero_weights_change_nothing():
     operands, options = make_call(Case(**LARGE_MAP), "cpu")
     operands.weight_ih.data.zero_()
-    clean = op.conv_lstm(operands, options).output
+    clean = op.conv_rnn(operands, options).output
     operands.input.data[..., 5:9, 5:9] = 3e38
-    torch.testing.assert_close(op.conv_lstm(operands, options).output, clean, rtol=0, atol=2e-4)
+    torch.testing.assert_close(op.conv_rnn(operands, options).output, clean, rtol=0, atol=2e-4)
 
 
 def test_a_hidden_state_that_grows_without_bound_moves_to_a_safer_tile():
@@ -64,9 +64,9 @@ def test_a_hidden_state_that_grows_without_bound_moves_to_a_safer_tile():
     ordinary = outputs_per_tile(operands, options)
     operands.c_0.data[0, :, 3:8, 4:9] = 1e4
     assert outputs_per_tile(operands, options) < ordinary
-    output = op.conv_lstm(operands, options).output
+    output = op.conv_rnn(operands, options).output
     exact_options = options._replace(backend="reference", dtype=torch.float64)
-    exact = op.conv_lstm(operands, exact_options).output
+    exact = op.conv_rnn(operands, exact_options).output
     torch.testing.assert_close(output[..., 12:, :].double(), exact[..., 12:, :], rtol=0, atol=2e-4)
 
 
@@ -85,7 +85,7 @@ def test_tiny_values_keep_their_relative_accuracy():
 
 
 def test_the_callers_denormal_numbers_survive_a_call():
-    op.conv_lstm(*make_call(Case(), "cpu"))
+    op.conv_rnn(*make_call(Case(), "cpu"))
     assert (torch.tensor(1e-38) / 16).item() > 0
 
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from fastconvlstm.ops.rnn.problem import Operands, Results
 from fastconvlstm.ops.extension import native
+from fastconvlstm.ops.rnn.problem import Operands, Results
 from tests.ops.rnn.cases import Case, check_against_reference, evaluate, make_call
 
 
@@ -19,7 +19,7 @@ def test_offsets_past_two_to_the_31(axis):
     # Only the pages that are written take up memory.
     memory = torch.from_numpy(np.empty(2**31 + 1000, np.float32))
     spread_out = memory.as_strided(input.shape, strides).copy_(input).requires_grad_()
-    incoming = {"output": torch.randn(2, *operands.state_shape())}
+    incoming = {"output": torch.randn(2, *operands.state_shape(options))}
     found = evaluate(operands._replace(input=spread_out), options, incoming)
     torch.testing.assert_close(found, evaluate(operands, options, incoming), rtol=0, atol=0)
 
@@ -34,7 +34,7 @@ def test_misaligned_operands(offset):
 
     operands, options = make_call(Case(peephole="channel"), "cpu")
     moved = Operands(*map(shifted, operands[:-1]), None)
-    incoming = {"h_n": torch.randn(operands.state_shape())}
+    incoming = {"h_n": torch.randn(operands.state_shape(options))}
     found = evaluate(moved, options, incoming)
     torch.testing.assert_close(found, evaluate(operands, options, incoming), rtol=0, atol=0)
 

@@ -8,8 +8,8 @@ from fastconvlstm.ops.rnn.problem import Gradients, Operands
 from tests.agreement import assert_same, random_loss, with_gradients
 from tests.ops.rnn.cases import Case, check_case, evaluate, make_call, random_case
 
-FORWARD = torch.ops.fastconvlstm.conv_lstm.default
-BACKWARD = torch.ops.fastconvlstm.conv_lstm_backward.default
+FORWARD = torch.ops.fastconvlstm.conv_rnn.default
+BACKWARD = torch.ops.fastconvlstm.conv_rnn_backward.default
 
 kernels_only = pytest.mark.parametrize("backend", ["cpu", "triton"], indirect=True)
 
@@ -84,7 +84,7 @@ def test_the_registered_op_matches_the_direct_call(backend, device, save):
     sources = tensors_of(operands)
     assert_same(
         with_gradients(FORWARD(*operands, *options, save)[:3], sources),
-        with_gradients(op.conv_lstm(operands, options), sources),
+        with_gradients(op.conv_rnn(operands, options), sources),
         1e-6,
     )
 
@@ -96,7 +96,7 @@ def test_a_retained_graph_gives_the_same_gradients_again(backend, device, recomp
     operands, options = make_call(
         Case(steps=5 if recompute else 2, recompute=recompute), backend, device
     )
-    loss = random_loss(op.conv_lstm(operands, options))
+    loss = random_loss(op.conv_rnn(operands, options))
     first = torch.autograd.grad(loss, tensors_of(operands), retain_graph=True)
     assert_same(torch.autograd.grad(loss, tensors_of(operands)), first, 1e-6)
 
@@ -108,7 +108,7 @@ def test_expanded_operands_and_gradients(backend, device):
     for name in (backend, "reference"):
         shared = state.expand_as(operands.h_0)
         call = operands._replace(input=frame.expand_as(operands.input), h_0=shared, c_0=shared)
-        loss = sum(result.sum() for result in op.conv_lstm(call, options._replace(backend=name)))
+        loss = sum(result.sum() for result in op.conv_rnn(call, options._replace(backend=name)))
         found.append(torch.autograd.grad(loss, (frame, state, operands.weight_hh)))
     assert_same(*found)
 
@@ -140,7 +140,7 @@ def test_only_wanted_gradients_are_asked_for(wanted, monkeypatch):
 
 def test_a_weight_changed_between_the_passes_is_an_error():
     operands, options = make_call(Case(), "cpu")
-    results = op.conv_lstm(operands, options)
+    results = op.conv_rnn(operands, options)
     operands.weight_hh.detach().mul_(2)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         results.h_n.sum().backward()
@@ -158,7 +158,7 @@ def test_a_weight_changed_between_the_passes_is_an_error():
         ("bias", torch.zeros(5), r"bias: expected shape \(20,\)"),
         ("bias", torch.zeros(20, dtype=torch.int32), "bias: expected dtype .* got torch.int32"),
         ("bias", torch.zeros(20, device="meta"), "bias: expected a tensor on cpu"),
-        ("peephole", torch.zeros(15, 7, 6), r"peephole: expected shape \(15, 6, 7\)"),
+        ("cell_parameter", torch.zeros(15, 7, 6), r"peephole: expected shape \(15, 6, 7\)"),
         ("h_0", torch.zeros(1, 5, 6, 7), r"h_0: expected shape \(2, 5, 6, 7\)"),
         ("c_0", torch.zeros(2, 5, 7, 6), r"c_0: expected shape \(2, 5, 6, 7\)"),
         ("mask", torch.ones(2, 4, dtype=torch.bool), r"mask: expected shape \(4, 2\)"),
@@ -174,13 +174,13 @@ def test_a_weight_changed_between_the_passes_is_an_error():
 )
 def test_wrong_arguments_are_named(name, value, message):
     operands, options = make_call(Case(), "cpu")
-    op.conv_lstm(operands, options)  # A call that passed must not vouch for a similar one.
+    op.conv_rnn(operands, options)  # A call that passed must not vouch for a similar one.
     if name in Operands._fields:
         operands = operands._replace(**{name: value})
     else:
         options = options._replace(**{name: value})
     with pytest.raises((TypeError, ValueError), match=message):
-        op.conv_lstm(operands, options)
+        op.conv_rnn(operands, options)
     with pytest.raises((TypeError, ValueError), match=message):
         FORWARD(*operands, *options, True)
 

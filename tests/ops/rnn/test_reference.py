@@ -23,12 +23,27 @@ def test_one_pixel_is_an_lstm():
             *maps[:3], bias_ih + bias_hh, None, maps[3][index], maps[4][index], None
         )
         options = Options("reference", 4, torch.float64, torch.float64, reverse=index == 1)
-        directions.append([each[..., 0, 0] for each in reference.conv_lstm(operands, options)])
+        directions.append([each[..., 0, 0] for each in reference.conv_rnn(operands, options)])
     outputs, hiddens, cells = zip(*directions, strict=True)
     results = torch.cat(outputs, 2), torch.stack(hiddens), torch.stack(cells)
     sources = frames, h_0, c_0, lstm
     expected = with_gradients(lstm(frames, (h_0, c_0)), sources)
     assert_same(with_gradients(results, sources), expected, 1e-12)
+
+
+def test_one_pixel_is_a_gru():
+    gru = torch.nn.GRU(3, 5).double()
+    frames, h_0 = (torch.randn(each, dtype=torch.float64) for each in ((4, 2, 3), (1, 2, 5)))
+    weight_ih, weight_hh, bias_ih, bias_hh = gru.all_weights[0]
+    input, weight_ih, weight_hh, h = (
+        each[..., None] for each in (frames.requires_grad_(), weight_ih, weight_hh, h_0[0])
+    )
+    bias = bias_ih + F.pad(bias_hh[:10], (0, 5))
+    operands = Operands(input, weight_ih, weight_hh, bias, bias_hh[10:], h, None, None)
+    options = Options("reference", 4, h.dtype, h.dtype, cell="gru_reset_after", gate_order="rzn")
+    output, h_n, _ = reference.conv_rnn(operands, options)
+    found = with_gradients((output[..., 0], h_n[None, ..., 0]), (frames, gru))
+    assert_same(found, with_gradients(gru(frames, h_0), (frames, gru)), 1e-12)
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -37,7 +52,7 @@ def test_gradients_match_finite_differences(seed):
     operands, options = make_call(case)
 
     def run(*tensors):
-        results = reference.conv_lstm(Operands(*tensors), options)
+        results = reference.conv_rnn(Operands(*tensors), options)
         return tuple(result for result in results if result is not None)
 
     assert torch.autograd.gradcheck(run, tuple(operands), fast_mode=True)

@@ -3,6 +3,7 @@
 import torch
 
 from fastconvlstm.ops.rnn.problem import (
+    Cache,
     Gradients,
     Operands,
     Options,
@@ -17,10 +18,12 @@ from fastconvlstm.ops.rnn.triton.routes import LAYOUT, FusedBackward, FusedForwa
 __all__ = ["allocate_saved", "backward", "forward"]
 
 
-def forward(operands: Operands, options: Options, results: Results, saved: Saved | None) -> None:
+def forward(
+    operands: Operands, options: Options, results: Results, saved: Saved | None, cache: Cache
+) -> None:
     with torch.cuda.device_of(operands.weight_hh):
         layer = plans.describe_layer(operands, options)
-        kernels = StepKernels(layer, operands)
+        kernels = StepKernels(layer, operands, options)
         if not plans.is_fused(layer, kernels.row_count, backward=False):
             ForwardPass(operands, options, kernels, LAYOUT).run(results, saved)
         elif single_step.serves(operands, options) and plans.is_short(layer, kernels.row_count):
@@ -36,10 +39,11 @@ def backward(
     saved: Saved,
     incoming: ResultGradients,
     gradients: Gradients,
+    cache: Cache,
 ) -> None:
     with torch.cuda.device_of(operands.weight_hh):
         layer = plans.describe_layer(operands, options)
-        kernels = StepKernels(layer, operands)
+        kernels = StepKernels(layer, operands, options)
         if not plans.is_fused(layer, kernels.row_count, backward=True):
             BackwardPass(operands, options, kernels, LAYOUT).run(saved, incoming, gradients)
         elif single_step.serves(operands, options) and single_step.serves_backward(layer):

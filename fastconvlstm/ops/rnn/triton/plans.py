@@ -88,7 +88,7 @@ def describe_layer(operands: Operands, options: Options) -> Layer:
     cudnn: Any = torch.backends.cudnn
     if options.dtype == torch.float32 and cudnn.conv.fp32_precision == "tf32":
         precision = "tf32"
-    weight_ih, (_, hidden_channels, *map_size) = operands.weight_ih, operands.state_shape()
+    weight_ih, (_, hidden_channels, *map_size) = operands.weight_ih, operands.state_shape(options)
     return Layer(
         card,
         options.dtype,

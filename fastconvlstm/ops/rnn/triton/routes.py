@@ -23,8 +23,9 @@ _PLANAR_POINTERS = ("cell", "h_n", "c_n", "grad_new_hidden", "grad_new_cell", "g
 class StepKernels:
     """Launches the step kernels of one call. Its `forward` and `backward` are `GateKernels`."""
 
-    def __init__(self, layer: Layer, operands: Operands) -> None:
-        batch, _, *map_size = operands.state_shape()
+    def __init__(self, layer: Layer, operands: Operands, options: Options) -> None:
+        self.state_shape = operands.state_shape(options)
+        batch, _, *map_size = self.state_shape
         self.layer, self.row_count = layer, batch * layer.pixels
         if self.row_count > MAX_ROWS:
             raise ValueError(
@@ -32,7 +33,7 @@ class StepKernels:
                 f"got {self.row_count}"
             )
         self.sizes = (self.row_count, *map_size, 1, 1)[:4]
-        per_position = operands.peephole is not None and operands.peephole.dim() > 1
+        per_position = operands.cell_parameter is not None and operands.cell_parameter.dim() > 1
         self.peephole_rows = layer.pixels if per_position else 1
 
     def launch(

@@ -162,7 +162,7 @@ def backward(
     incoming: ResultGradients,
     gradients: Gradients,
 ) -> None:
-    layer, shape = kernels.layer, operands.state_shape()
+    layer, shape = kernels.layer, kernels.state_shape
     cell, grad_h_n, grad_c_n = (
         saved.cells.new_zeros(shape) if state is None else state.contiguous()
         for state in (operands.c_0, incoming.h_n, incoming.c_n)

@@ -33,9 +33,9 @@ each_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 def make_training(case, backend="triton", device=DEVICE):
     """Gives the operands, and a function for their results and gradients."""
     operands, options = make_call(case, backend, device)
-    shapes = {"h_n": operands.state_shape(), "c_n": operands.state_shape()}
+    shapes = {"h_n": operands.state_shape(options), "c_n": operands.state_shape(options)}
     if case.return_sequences:
-        shapes["output"] = (case.steps, *operands.state_shape())
+        shapes["output"] = (case.steps, *operands.state_shape(options))
     generator = torch.Generator().manual_seed(1)
     incoming = {
         name: torch.randn(shape, generator=generator).to(device) for name, shape in shapes.items()
@@ -163,8 +163,8 @@ def test_misaligned_operands(case):
 
     operands, options = make_call(case, "triton", DEVICE)
     with torch.no_grad():
-        expected = op.conv_lstm(operands, options)
-        found = op.conv_lstm(Operands(*map(misalign, operands)), options)
+        expected = op.conv_rnn(operands, options)
+        found = op.conv_rnn(Operands(*map(misalign, operands)), options)
     assert_near(found._asdict(), {"c_n": expected.c_n.double()}, torch.finfo(case.dtype).eps * 4)
 
 
@@ -188,7 +188,7 @@ def test_inference_memory_does_not_grow_with_the_length():
         )
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
-        op.conv_lstm(*call)
+        op.conv_rnn(*call)
         peaks.append(torch.cuda.max_memory_allocated() - before)
     assert peaks[2] <= 1.1 * peaks[1]
 
@@ -203,7 +203,7 @@ def test_offsets_past_two_to_the_31():
 
     def last_sample(batch):
         frames = operands.input.repeat(1, batch, 1, 1, 1).requires_grad_()
-        output = op.conv_lstm(operands._replace(input=frames), options).output
+        output = op.conv_rnn(operands._replace(input=frames), options).output
         (gradient,) = torch.autograd.grad(output, frames, output.detach())
         return {"output": output[:, -1].detach().double(), "gradient": gradient[:, -1].double()}
 

@@ -102,7 +102,7 @@ def test_tanh_is_accurate_from_tiny_to_saturated(dtype):
     operands, options = make_call(dataclasses.replace(case, dtype=dtype), "triton", DEVICE)
     with torch.no_grad():
         operands.input.fill_(1e4)[0, 0, 2] = sums
-        c_n = op.conv_lstm(operands, options).c_n
+        c_n = op.conv_rnn(operands, options).c_n
     rtol = 2e-6 if dtype == torch.float32 else 5e-14
     torch.testing.assert_close(c_n[0, 0], sums.tanh(), rtol=rtol, atol=0)
 
@@ -136,8 +136,8 @@ def test_a_cell_reads_a_slice_of_a_batch_first_sequence():
     with torch.no_grad():
         sliced = torch.stack([operands.input[0] + 1, operands.input[0]], 1)[None, :, 1]
         assert single_step.serves(operands._replace(input=sliced), options)
-        found = op.conv_lstm(operands._replace(input=sliced), options)
-        torch.testing.assert_close(found, op.conv_lstm(operands, options), rtol=0, atol=0)
+        found = op.conv_rnn(operands._replace(input=sliced), options)
+        torch.testing.assert_close(found, op.conv_rnn(operands, options), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(
