@@ -11,6 +11,8 @@ from fastconvlstm.nn import (
     TreeCRF,
 )
 from fastconvlstm.ops.backends import backend
+from fastconvlstm.ops.routes import Route, SlowPathWarning, explain
+from fastconvlstm.ops.weight_cache import cached_weights
 
 __all__ = [
     "ConvLSTM",
@@ -19,8 +21,12 @@ __all__ = [
     "ConvLSTMCell",
     "ConvLSTMCell1d",
     "ConvLSTMCell3d",
+    "Route",
+    "SlowPathWarning",
     "TreeCRF",
     "backend",
+    "cached_weights",
     "compat",
+    "explain",
     "functional",
 ]

@@ -9,12 +9,11 @@ HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ.setdefault("TRITON_INTERPRET", "1")  # Read when a kernel is defined.
 os.environ.setdefault("KERAS_BACKEND", "torch")
-# A cached graph may have been compiled against other sizes of what the ops save.
-os.environ.update(TORCHINDUCTOR_FX_GRAPH_CACHE="0", TORCHINDUCTOR_AUTOGRAD_CACHE="0")
 
 pytest.register_assert_rewrite("tests.agreement", "tests.ops.rnn.cases")
 
 import fastconvlstm  # noqa: E402
+from fastconvlstm.ops import routes  # noqa: E402
 
 if os.environ.get("TRITON_INTERPRET") == "1" and importlib.util.find_spec("triton"):
     importlib.import_module("tests.interpreter").speed_up()
@@ -46,6 +45,12 @@ def _seed_and_poison():
     torch.backends.cudnn.allow_tf32 = False
     yield
     torch._C._set_deterministic_algorithms(False, warn_only=False)
+
+
+@pytest.fixture(autouse=True)
+def _forget_warnings():
+    """A slow path is reported once in a process, and each test may expect to hear of it."""
+    routes._reported.clear()
 
 
 @pytest.fixture(params=["reference", "cpu", "triton"])

@@ -1,0 +1,198 @@
+"""Makes a `Definition` callable: picks the way to its kernels, and differentiates it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+from torch.profiler import record_function
+
+from fastconvlstm.ops.definition import Definition
+from fastconvlstm.ops.direct import may_skip_dispatcher, needs_gradients
+from fastconvlstm.ops.library import TorchOps, contiguous
+from fastconvlstm.ops.routes import Route, record, warn_slow
+from fastconvlstm.ops.torch_internals import (
+    active_transform,
+    bare_apply,
+    is_graph_retained,
+    is_legacy_batched,
+    is_profiling,
+    no_autocast,
+)
+from fastconvlstm.ops.weight_cache import Slot
+
+
+class Origin(NamedTuple):
+    """How the first operand was made: it is `make(*tensors)`.
+
+    For a large operand that the backward kernels do not read. It is then not kept, and is made
+    again if a second derivative needs it.
+    """
+
+    make: Callable[..., Tensor]
+    tensors: tuple[Tensor | None, ...]
+
+
+class Op:
+    """A registered op. Calling it with its operands and options gives its results."""
+
+    def __init__(self, definition: Definition) -> None:
+        self.definition = definition
+        self._differentiable = len(definition.gradients._fields)
+        self._torch_ops = TorchOps(definition, self._run_composite)
+        # The class's name is the one that `grad_fn` and anomaly detection show.
+        methods = {"forward": staticmethod(self._record), "backward": staticmethod(self._backward)}
+        name = definition.name.title().replace("_", "")
+        self._apply = bare_apply(type(name, (torch.autograd.Function,), methods))
+
+    def __call__(self, operands: Any, options: Any, origin: Origin | None = None) -> Any:
+        """Checks the call and runs it, differentiably, on the back end that the options name."""
+        self.definition.check(operands, options)  # The dispatcher's complaints are harder to read.
+        if options.backend == "reference" or may_skip_dispatcher(operands):
+            return self.run_directly(operands, options, origin)
+        return self._torch_ops.call(operands, options)
+
+    def run_directly(self, operands: Any, options: Any, origin: Origin | None = None) -> Any:
+        """Runs a call that has passed the definition's check and `may_skip_dispatcher`.
+
+        Under an `active_transform`, its back end must be the reference.
+        """
+        definition = self.definition
+        if options.backend == "reference":
+            return self._run_reference(operands, options)
+        slot = None if definition.find_slot is None else definition.find_slot(operands)
+        sources = operands[: self._differentiable]
+        if needs_gradients(sources):
+            call = operands, options, True, slot, origin
+            return definition.results._make(self._apply(*sources, call))
+        return self._run_forward(operands, options, None, slot)
+
+    def _run_composite(self, operands: Any, options: Any) -> Any:
+        if options.backend == "reference" or active_transform():
+            return self._run_reference(operands, options)
+        sources = operands[: self._differentiable]
+        if needs_gradients(sources):
+            return self._apply(*sources, (operands, options, False, None, None))
+        return self._torch_ops.forward(operands, options, False)[0]
+
+    def _run_reference(self, operands: Any, options: Any) -> Any:
+        if not is_compiling():
+            self._report_reference(operands, options, "forward", active_transform())
+        return self.definition.reference(operands, options)
+
+    def _report_reference(
+        self, operands: Any, options: Any, pass_name: str, cause: str | None
+    ) -> None:
+        definition = self.definition
+        name = definition.route_name(operands, options) if definition.route_name else None
+        name = name or definition.name
+        fallback = cause and f"the kernels cannot serve {cause}"
+        record(Route(name, pass_name, "reference", "plain PyTorch", None, fallback))
+        if fallback and definition.reference_is_slow:
+            warn_slow(name, f"{fallback}, so plain PyTorch does")
+
+    def _run_forward(self, operands: Any, options: Any, saved: Any, slot: Slot | None) -> Any:
+        definition = self.definition
+        results = definition.allocate_results(operands, options)
+        if is_profiling():
+            with record_function(f"fastconvlstm::{definition.name}_forward"):
+                definition.forward(operands, options, results, saved, slot)
+        else:
+            definition.forward(operands, options, results, saved, slot)
+        return results
+
+    def _record(self, ctx: Any, *arguments: Any) -> tuple[Tensor | None, ...]:
+        """The forward pass of a call that needs gradients."""
+        operands, options, is_direct, slot, origin = arguments[-1]
+        if is_direct:
+            saved = self.definition.allocate_saved(operands, options)
+            results = self._run_forward(operands, options, saved, slot)
+        else:
+            results, saved = self._torch_ops.forward(operands, options, True)
+        ctx.options, ctx.slot = options, slot
+        if origin is None:
+            ctx.make_first = None
+            ctx.save_for_backward(*operands, *saved)
+        else:
+            ctx.make_first, first = origin.make, operands[0]
+            stand_in = first.new_zeros(()).expand(first.shape)
+            ctx.save_for_backward(stand_in, *operands[1:], *saved, *origin.tensors)
+        ctx.set_materialize_grads(False)
+        return tuple(results)
+
+    def _backward(self, ctx: Any, *grad_results: Tensor | None) -> tuple[Tensor | None, ...]:
+        definition, tensors, options, slot = (
+            self.definition,
+            ctx.saved_tensors,
+            ctx.options,
+            ctx.slot,
+        )
+        if slot is not None and not is_compiling() and not is_graph_retained():
+            ctx.slot = None  # Freed with the saved tensors, although the node may live on.
+        saved_start = len(definition.operands._fields)
+        saved_end = saved_start + len(definition.saved._fields)
+        operands = definition.operands(*tensors[:saved_start])
+        saved = definition.saved(*tensors[saved_start:saved_end])
+        wanted = ctx.needs_input_grad[:-1]
+        is_direct = may_skip_dispatcher((*tensors, *grad_results))
+        incoming = definition.results(*(grad_results if is_direct else map(_dense, grad_results)))
+
+        cause = "a second derivative" if torch.is_grad_enabled() else active_transform()
+        if cause is None and not is_direct and _are_batched(incoming):
+            cause = "batched gradients"
+        if all(gradient is None for gradient in incoming):
+            gradients: Sequence[Tensor | None] = (None,) * len(wanted)
+        elif cause is not None:
+            self._report_reference(operands, options, "backward", cause)
+            if ctx.make_first is not None:
+                with torch.enable_grad():
+                    first = ctx.make_first(*tensors[saved_end:])
+                operands = definition.operands(first, *operands[1:])
+            gradients = self._differentiate_reference(operands, options, incoming, wanted)
+        elif is_direct:
+            gradients = definition.allocate_gradients(operands, options, wanted)
+            call = operands, options, contiguous(saved), incoming, gradients, slot
+            if is_profiling():
+                with record_function(f"fastconvlstm::{definition.name}_backward"):
+                    definition.backward(*call)
+            else:
+                definition.backward(*call)
+        else:
+            gradients = self._torch_ops.backward(operands, options, saved, incoming, wanted)
+        return (*[gradients[at] if wanted[at] else None for at in range(len(wanted))], None)
+
+    def _differentiate_reference(
+        self, operands: Any, options: Any, incoming: Any, wanted: Sequence[bool]
+    ) -> list[Tensor | None]:
+        """Slower than the kernels, but open to further differentiation and to transforms."""
+        with torch.enable_grad(), no_autocast():
+            # Aliases keep apart operands that are one tensor, or were computed from one another.
+            aliases = [each if each is None else each.view_as(each) for each in operands]
+            results = self.definition.reference(operands._make(aliases), options)
+        used = [
+            (result, gradient)
+            for result, gradient in zip(results, incoming, strict=True)
+            if gradient is not None and result.requires_grad
+        ]
+        found = iter(
+            torch.autograd.grad(
+                [result for result, _ in used],
+                [alias for alias, is_wanted in zip(aliases, wanted, strict=False) if is_wanted],
+                [gradient for _, gradient in used],
+                create_graph=torch.is_grad_enabled(),
+                allow_unused=True,
+            )
+        )
+        return [next(found) if is_wanted else None for is_wanted in wanted]
+
+
+def _dense(gradient: Tensor | None) -> Tensor | None:
+    """A gradient is sparse after ``gather(sparse_grad=True)``, for instance."""
+    return gradient if gradient is None or gradient.layout == torch.strided else gradient.to_dense()
+
+
+def _are_batched(incoming: Any) -> bool:
+    return not is_compiling() and any(
+        gradient is not None and is_legacy_batched(gradient) for gradient in incoming
+    )

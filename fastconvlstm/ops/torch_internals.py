@@ -1,0 +1,98 @@
+"""Every private torch API that the package uses.
+
+Where a torch lacks one, a slower public route stands in. Where there is none, the import fails
+and names the API.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+
+
+def _find(path: str, substitute: Any = None) -> Any:
+    try:
+        return functools.reduce(getattr, path.split("."), torch)
+    except AttributeError:
+        if substitute is not None:
+            return substitute
+    raise ImportError(
+        f"fastconvlstm needs torch.{path}, which torch {torch.__version__} lacks. "
+        "Upgrade fastconvlstm, or install an earlier torch."
+    )
+
+
+def _assume_so(*_: object) -> bool:
+    return True
+
+
+# Without these two, every call takes the dispatcher.
+count_dispatch_modes: Callable[[], int] = _find("_C._len_torch_dispatch_stack", _assume_so)
+_has_function_modes = _find("_C._is_torch_function_mode_enabled", _assume_so)
+_list_function_modes = _find("overrides._get_current_function_mode_stack", lambda: [None])
+
+is_profiling: Callable[[], bool] = _find("autograd._profiler_enabled", _assume_so)
+is_graph_retained: Callable[[], bool] = _find(
+    "_C._autograd._get_current_graph_task_keep_graph", lambda: False
+)
+
+# The older vmap, behind `is_grads_batched`, which does not count as a torch.func transform.
+is_legacy_batched: Callable[[Tensor], bool] = _find("_C._functorch.is_legacy_batchedtensor")
+_in_func_transform = _find("_C._are_functorch_transforms_active")
+_find("autograd.forward_ad._current_level")
+
+# A context manager that turns autocast off on all devices.
+no_autocast: Callable[[], Any] = _find("_C._DisableAutocast")
+
+# `unsafe_view(tensor, shape)` shares memory, but autograd does not treat it as a view.
+unsafe_view: Callable[..., Tensor] = _find(
+    "ops.aten._unsafe_view.default", lambda tensor, shape: tensor.reshape(shape).clone()
+)
+
+
+def has_watching_function_mode() -> bool:
+    """True under any `TorchFunctionMode` except the one that only sets the default device."""
+    return _has_function_modes() and any(
+        type(mode).__name__ != "DeviceContext" for mode in _list_function_modes()
+    )
+
+
+def active_transform() -> str | None:
+    """Names what is running that cannot see into a custom op, and so needs plain torch code."""
+    if _in_func_transform():
+        return "a torch.func transform"
+    if forward_ad._current_level >= 0:
+        return "forward-mode AD"
+    if torch.jit.is_tracing():  # Which the older ONNX exporter also does.
+        return "torch.jit.trace"
+    if torch.compiler.is_compiling() and torch.onnx.is_in_onnx_export():
+        return "ONNX export"
+    return None
+
+
+def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without its support for torch.func, which costs microseconds a call."""
+    return getattr(super(torch.autograd.Function, function), "apply", function.apply)
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    """The tensor that `tensor` is a view of, or else itself."""
+    base = getattr(tensor, "_base", None)
+    return tensor if base is None else base
+
+
+def version_of(tensor: Tensor) -> int | None:
+    """The count of in-place changes. None if it is not kept, as for inference tensors."""
+    try:
+        return tensor._version
+    except (AttributeError, RuntimeError):
+        return None
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """True if calling `module` may do more than run its `forward`."""
+    kinds = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+    return any(getattr(module, kind, True) for kind in kinds)
