@@ -14,6 +14,8 @@ from fastconvlstm.ops.backends import backend
 from fastconvlstm.ops.routes import Route, SlowPathWarning, explain
 from fastconvlstm.ops.weight_cache import cached_weights
 
+__version__ = "0.2.0"
+
 __all__ = [
     "ConvLSTM",
     "ConvLSTM1d",

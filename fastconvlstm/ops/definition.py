@@ -38,6 +38,7 @@ class Definition:
         forward_flops: ``(operands, options) -> int``, for ``FlopCounterMode``.
         backward_flops: ``(operands, options, wanted) -> int``.
         route_name: ``(operands, options) -> str``, if routes should not show `name`.
+        why_reference: ``(operands, options) -> str | None``: why the caller chose the reference.
         reference_is_slow: Whether to warn when a call has to fall back on `reference`.
         tags: Such as ``torch.Tag.cudagraph_unsafe``.
     """
@@ -59,5 +60,6 @@ class Definition:
     forward_flops: Callable[[Any, Any], int] | None = None
     backward_flops: Callable[[Any, Any, Sequence[bool]], int] | None = None
     route_name: Callable[[Any, Any], str] | None = None
+    why_reference: Callable[[Any, Any], str | None] = lambda operands, options: None
     reference_is_slow: bool = True
     tags: tuple[torch.Tag, ...] = ()

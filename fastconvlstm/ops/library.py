@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.flop_counter import register_flop_formula
 
 from fastconvlstm.ops import schema
 from fastconvlstm.ops.arguments import FLOAT_DTYPES, check_dtype, check_shape, check_tensor
 from fastconvlstm.ops.backends import check_backend_device
 from fastconvlstm.ops.definition import Definition
+from fastconvlstm.ops.torch_internals import teach_flop_counters
 
 _library = torch.library.Library("fastconvlstm", "FRAGMENT")
 
@@ -25,6 +25,7 @@ class TorchOps:
 
     def __init__(self, definition: Definition, composite: Callable[[Any, Any], Any]) -> None:
         self.definition, self._composite = definition, composite
+        self._flop_formulas: dict[Any, Callable[..., int]] = {}
         self._call_op = self._define("", [], definition.results)
         for key in ("CompositeImplicitAutograd", "FuncTorchBatchedDecomposition"):
             _library.impl(self._call_op, self._run_composite, key)
@@ -53,6 +54,7 @@ class TorchOps:
 
     def forward(self, operands: Any, options: Any, save: bool) -> list[Any]:
         """The results, and what was saved."""
+        teach_flop_counters(self._flop_formulas)
         returned = self._forward_op(*operands, *options, save, schema.FINGERPRINT)
         groups = self.definition.results, self.definition.saved
         return schema.split(schema.from_returned(returned), *groups)
@@ -60,6 +62,7 @@ class TorchOps:
     def backward(
         self, operands: Any, options: Any, saved: Any, incoming: Any, wanted: Sequence[bool]
     ) -> list[Tensor | None]:
+        teach_flop_counters(self._flop_formulas)
         arguments = (*operands, *options, *saved, *incoming, wanted, schema.FINGERPRINT)
         return schema.from_returned(self._backward_op(*arguments))
 
@@ -80,8 +83,8 @@ class TorchOps:
 
     def _count(self, op: Any, formula: Callable[[list[Any]], int]) -> None:
         groups = self.definition.operands, self.definition.options
-        register_flop_formula(op.overloadpacket, get_raw=True)(
-            lambda *arguments, out_val: formula(schema.split(arguments, *groups))
+        self._flop_formulas[op.overloadpacket] = lambda *arguments, out_val: formula(
+            schema.split(arguments, *groups)
         )
 
     def _parse(self, arguments: Sequence[Any], is_real: bool, *groups: Any) -> list[Any]:

@@ -11,7 +11,7 @@ from torch.profiler import record_function
 from fastconvlstm.ops.definition import Definition
 from fastconvlstm.ops.direct import may_skip_dispatcher, needs_gradients
 from fastconvlstm.ops.library import TorchOps, contiguous
-from fastconvlstm.ops.routes import Route, record, warn_slow
+from fastconvlstm.ops.routes import Route, is_explaining, record, warn_slow
 from fastconvlstm.ops.torch_internals import (
     active_transform,
     bare_apply,
@@ -88,7 +88,9 @@ class Op:
         name = definition.route_name(operands, options) if definition.route_name else None
         name = name or definition.name
         fallback = cause and f"the kernels cannot serve {cause}"
-        record(Route(name, pass_name, "reference", "plain PyTorch", None, fallback))
+        if is_explaining():
+            why = fallback or definition.why_reference(operands, options)
+            record(Route(name, pass_name, "reference", "plain PyTorch", None, why))
         if fallback and definition.reference_is_slow:
             warn_slow(name, f"{fallback}, so plain PyTorch does")
 

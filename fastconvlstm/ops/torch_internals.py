@@ -6,11 +6,13 @@ and names the API.
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def _find(path: str, substitute: Any = None) -> Any:
@@ -33,6 +35,8 @@ def _assume_so(*_: object) -> bool:
 count_dispatch_modes: Callable[[], int] = _find("_C._len_torch_dispatch_stack", _assume_so)
 _has_function_modes = _find("_C._is_torch_function_mode_enabled", _assume_so)
 _list_function_modes = _find("overrides._get_current_function_mode_stack", lambda: [None])
+
+_list_dispatch_modes = _find("utils._python_dispatch._get_current_dispatch_mode_stack", list)
 
 is_profiling: Callable[[], bool] = _find("autograd._profiler_enabled", _assume_so)
 is_graph_retained: Callable[[], bool] = _find(
@@ -71,6 +75,25 @@ def active_transform() -> str | None:
     if torch.compiler.is_compiling() and torch.onnx.is_in_onnx_export():
         return "ONNX export"
     return None
+
+
+def constant_under_compile(function: _Function) -> _Function:
+    """`torch.compiler.assume_constant_result`, without its slow import of the compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def teach_flop_counters(formulas: dict[Any, Callable[..., int]]) -> None:
+    """Gives each running `FlopCounterMode` the formulas that it has no others for.
+
+    The public way, `register_flop_formula`, would import Triton along with this package.
+    """
+    if torch.compiler.is_compiling():
+        return
+    for mode in _list_dispatch_modes():
+        registry = getattr(getattr(mode, "counter", None), "flop_registry", None)
+        if registry is not None:
+            registry.update(formulas | registry)
 
 
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
