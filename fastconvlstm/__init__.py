@@ -2,6 +2,7 @@
 
 from fastconvlstm import compat, functional
 from fastconvlstm.nn import (
+    ChainCRF,
     ConvLSTM,
     ConvLSTM1d,
     ConvLSTM3d,
@@ -9,6 +10,7 @@ from fastconvlstm.nn import (
     ConvLSTMCell1d,
     ConvLSTMCell3d,
     TreeCRF,
+    tag_constraints,
 )
 from fastconvlstm.ops.backends import backend
 from fastconvlstm.ops.routes import Route, SlowPathWarning, explain
@@ -17,6 +19,7 @@ from fastconvlstm.ops.weight_cache import cached_weights
 __version__ = "0.2.0"
 
 __all__ = [
+    "ChainCRF",
     "ConvLSTM",
     "ConvLSTM1d",
     "ConvLSTM3d",
@@ -31,4 +34,5 @@ __all__ = [
     "compat",
     "explain",
     "functional",
+    "tag_constraints",
 ]

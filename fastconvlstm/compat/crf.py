@@ -1,12 +1,14 @@
-"""pytorch-crf's ``CRF``, over the tree op."""
+"""pytorch-crf's ``CRF``, over the same code as `ChainCRF`."""
 
 import itertools
 
 import torch
 from torch import Tensor, nn
 
-from fastconvlstm.functional import tree_crf_decode, tree_crf_loss
 from fastconvlstm.ops.arguments import check_tensor
+from fastconvlstm.ops.crf import op
+from fastconvlstm.ops.crf.inputs import make_problem, with_gold
+from fastconvlstm.ops.crf.problem import Problem
 
 
 class CRF(nn.Module):
@@ -58,38 +60,43 @@ class CRF(nn.Module):
         Args:
             emissions: (T, B, K), or (B, T, K) if `batch_first`.
             tags: (T, B) or (B, T).
-            mask: like `tags`, bool or uint8, true at live steps.
+            mask: like `tags`, true or nonzero at live steps.
             reduction: ``"none"``, ``"sum"``, ``"mean"`` (over chains) or ``"token_mean"``.
         """
         self._check(emissions, tags=tags, mask=mask)
         if reduction not in ("none", "sum", "mean", "token_mean"):
             raise ValueError(f"invalid reduction: {reduction}")
-        scores, parents, live = self._as_trees(emissions, mask)
-        loss = tree_crf_loss(
-            scores,
-            self.transitions.T,
-            parents,
-            tags if self.batch_first else tags.T,
-            start=self.end_transitions,
-            mask=live,
-            reduction="sum" if reduction == "token_mean" else reduction,
-        )
-        if reduction == "token_mean":
-            loss = loss / (max(tags.numel(), 1) if live is None else live.sum().clamp(min=1))
-        return -loss
+        problem = self._problem(emissions, mask)
+        if tags.dtype == torch.bool:  # To the op, those would be sets of tags.
+            tags = tags.long()
+        problem = with_gold(problem, tags if self.batch_first else tags.T)
+        if reduction != "token_mean":
+            return -op.value(problem, reduction)
+        if problem.mask is None:
+            return -op.value(problem, "sum") / torch.sym_max(tags.numel(), 1)
+        return -op.value(problem, "sum") / problem.mask.sum().clamp(min=1)
 
-    @torch.no_grad()
     def decode(self, emissions: Tensor, mask: Tensor | None = None) -> list[list[int]]:
         """The best tags of each chain's live steps. An impossible chain's are all -1."""
-        self._check(emissions, mask=mask)
-        scores, parents, live = self._as_trees(emissions, mask)
-        best = tree_crf_decode(
-            scores, self.transitions.T, parents, start=self.end_transitions, mask=live
-        )
-        if live is None:
-            return best.tolist()
-        chains = zip(best.tolist(), live.tolist(), strict=True)
+        best = self.decode_padded(emissions, mask).tolist()
+        if mask is None:
+            return best
+        chains = zip(best, (mask if self.batch_first else mask.T).tolist(), strict=True)
         return [list(itertools.compress(*chain)) for chain in chains]
+
+    def decode_padded(self, emissions: Tensor, mask: Tensor | None = None) -> Tensor:
+        """The best tags as a tensor, (B, T) with -1 at masked steps, for compiling and export."""
+        self._check(emissions, mask=mask)
+        problem = self._problem(emissions, mask)
+        # Rooted at its last step, a chain breaks ties as pytorch-crf does.
+        return op.decode(
+            problem._replace(
+                transitions=problem.transitions.detach().T.contiguous(),
+                start=problem.end,
+                end=problem.start,
+                reverse=True,
+            )
+        )
 
     def _check(self, emissions: Tensor, **by_step: Tensor | None) -> None:
         """The messages are those that callers of pytorch-crf may match."""
@@ -109,28 +116,10 @@ class CRF(nn.Module):
                     f"got {tuple(emissions.shape[:2])} and {tuple(tensor.shape)}"
                 )
 
-    def _as_trees(
-        self, emissions: Tensor, mask: Tensor | None
-    ) -> tuple[Tensor, Tensor, Tensor | None]:
-        """Roots each chain at its last step, which breaks ties as pytorch-crf does.
-
-        The op then adds the end scores, and the start scores go into the first step's emissions.
-        """
+    def _problem(self, emissions: Tensor, mask: Tensor | None) -> Problem:
+        if mask is not None and mask.is_floating_point():
+            mask = mask.bool()
         if not self.batch_first:
             emissions, mask = emissions.transpose(0, 1), None if mask is None else mask.T
-        batch, steps, _ = emissions.shape
-        dtype = torch.promote_types(emissions.dtype, self.start_transitions.dtype)
-        dtype = torch.promote_types(dtype, torch.float32)
-        scores = emissions.to(dtype, memory_format=torch.contiguous_format, copy=True)
-        step = torch.arange(steps, device=emissions.device)
-        live = None if mask is None else mask.bool()
-        if live is None or steps == 0:
-            scores[:, :1] += self.start_transitions
-            return scores, torch.where(step + 1 < steps, step + 1, -1), live
-
-        # The first live step from each step on, or `steps` if there is none.
-        upcoming = torch.where(live, step, steps).flip(1).cummin(1).values.flip(1)
-        firsts = upcoming[:, :1, None].clamp(max=steps - 1).expand(batch, 1, self.num_tags)
-        scores.scatter_add_(1, firsts, self.start_transitions.to(dtype).expand_as(firsts))
-        parents = nn.functional.pad(upcoming[:, 1:], (0, 1), value=steps)
-        return scores, parents.masked_fill(parents == steps, -1), live
+        start, end = self.start_transitions, self.end_transitions
+        return make_problem(emissions, self.transitions, None, start=start, end=end, mask=mask)

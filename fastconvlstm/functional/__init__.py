@@ -3,16 +3,26 @@
 from fastconvlstm.functional.convlstm import conv_lstm, conv_lstm_cell
 from fastconvlstm.functional.tree_crf import (
     tree_crf_decode,
+    tree_crf_entropy,
     tree_crf_log_partition,
     tree_crf_loss,
     tree_crf_marginals,
+    tree_crf_pair_marginals,
+    tree_crf_sample,
+    tree_crf_score,
+    tree_crf_topk,
 )
 
 __all__ = [
     "conv_lstm",
     "conv_lstm_cell",
     "tree_crf_decode",
+    "tree_crf_entropy",
     "tree_crf_log_partition",
     "tree_crf_loss",
     "tree_crf_marginals",
+    "tree_crf_pair_marginals",
+    "tree_crf_sample",
+    "tree_crf_score",
+    "tree_crf_topk",
 ]

@@ -1,10 +1,13 @@
 """Modules: parameters and argument checks over the functional calls."""
 
+from fastconvlstm.nn.chain_crf import ChainCRF
 from fastconvlstm.nn.convlstm import ConvLSTM, ConvLSTM1d, ConvLSTM3d
 from fastconvlstm.nn.convlstm_cell import ConvLSTMCell, ConvLSTMCell1d, ConvLSTMCell3d
+from fastconvlstm.nn.tagging import tag_constraints
 from fastconvlstm.nn.tree_crf import TreeCRF
 
 __all__ = [
+    "ChainCRF",
     "ConvLSTM",
     "ConvLSTM1d",
     "ConvLSTM3d",
@@ -12,4 +15,5 @@ __all__ = [
     "ConvLSTMCell1d",
     "ConvLSTMCell3d",
     "TreeCRF",
+    "tag_constraints",
 ]

@@ -1,27 +1,23 @@
 """A CRF layer over a given tree."""
 
-import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fastconvlstm.functional.tree_crf import (
-    Counts,
-    Parents,
-    as_indices,
-    tree_crf_decode,
-    tree_crf_log_partition,
-    tree_crf_loss,
-    tree_crf_marginals,
-)
-from fastconvlstm.ops.arguments import check_count, check_dtype, check_tensor
+from fastconvlstm.nn.crf import CRFBase, Shape
+from fastconvlstm.ops.arguments import check_count
 from fastconvlstm.ops.crf.checks import node_depths
+from fastconvlstm.ops.crf.inputs import Counts, Indices, as_indices
+from fastconvlstm.ops.crf.problem import Problem
 
 
-class TreeCRF(nn.Module):
+class TreeCRF(CRFBase):
     """A conditional random field over the nodes of a given tree or forest.
+
+    Every method takes `emissions` (B, N, K), and the keywords `parents`, (N,) or (B, N); `mask`,
+    (B, N), bool or integer; and `edge_types`, (N,) or (B, N). A masked node is never read, and its
+    children become roots. See :func:`fastconvlstm.functional.tree_crf_loss`.
 
     Args:
         num_labels: an int, or one count per node. K is the largest count, and emissions past a
@@ -29,14 +25,13 @@ class TreeCRF(nn.Module):
         parents: (N,), each node's parent or -1 for a root. Without it, each call brings its own.
         shared_transitions: one table for all edges, or one per edge. By default a module with
             `parents` has one per edge, and a module without has a shared one.
-        allowed: bool, (K, K) or (N, K, K). False forbids a pair ``[parent_label, child_label]``.
+        num_edge_types: E, for a table per type of edge instead. Each call then brings `edge_types`.
+        allowed: bool, (K, K), or one table per edge or type. False forbids a pair
+            ``[parent_label, child_label]``.
 
     Attributes:
-        transitions: (K, K), or (N, K, K) indexed by the child. Starts at zero.
+        transitions: (K, K), (E, K, K), or (N, K, K) indexed by the child. Starts at zero.
         start: (K,), or (N, K) beside a table per edge; added at the roots. Starts at zero.
-
-    Every method takes `emissions` (B, N, K), and optionally `parents`, (N,) or (B, N), and a bool
-    `mask` (B, N). See :func:`fastconvlstm.functional.tree_crf_loss`.
 
     Example:
         >>> crf = TreeCRF(5, parents=[-1, 0, 0, 1])
@@ -48,14 +43,14 @@ class TreeCRF(nn.Module):
 
     parents: Tensor | None
     label_counts: Tensor | None
-    allowed: Tensor | None
 
     def __init__(
         self,
         num_labels: int | Counts,
-        parents: Parents | None = None,
+        parents: Indices | None = None,
         *,
         shared_transitions: bool | None = None,
+        num_edge_types: int | None = None,
         allowed: Tensor | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
@@ -77,111 +72,63 @@ class TreeCRF(nn.Module):
                 raise ValueError(f"num_labels: expected {len(tree)} counts, got {nodes}")
             nodes = len(tree)
 
-        self.shared_transitions = tree is None if shared_transitions is None else shared_transitions
-        shape: tuple[int, ...] = (self.num_labels, self.num_labels)
-        if not self.shared_transitions:
-            if nodes is None:
-                raise ValueError(
-                    "shared_transitions: expected True, since neither parents nor a count of "
-                    "labels per node says how many edges there are, got False"
-                )
-            shape = (nodes, *shape)
-        self.transitions = nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
-        self.start = nn.Parameter(torch.empty(shape[:-1], device=device, dtype=dtype))
-        if allowed is not None:
-            _check_allowed(allowed, self.num_labels, nodes)
-        for name, buffer in (("parents", tree), ("label_counts", counts), ("allowed", allowed)):
-            copy = None if buffer is None else buffer.to(self.start.device, copy=True)
-            self.register_buffer(name, copy)
+        if shared_transitions is None:
+            shared_transitions = tree is None or num_edge_types is not None
+        self.shared_transitions, self.num_edge_types = shared_transitions, num_edge_types
+        per_edge: Shape = ()
+        if not shared_transitions:
+            if nodes is None or num_edge_types is not None:
+                reason = "the edges of a type share a table"
+                if num_edge_types is None:
+                    reason = (
+                        "neither parents nor a count of labels per node gives the edges' number"
+                    )
+                raise ValueError(f"shared_transitions: expected True, since {reason}, got False")
+            per_edge = (nodes,)
+        tables, table = per_edge, (self.num_labels, self.num_labels)
+        if num_edge_types is not None:
+            check_count("num_edge_types", num_edge_types)
+            tables = (num_edge_types,)
+        self.transitions = nn.Parameter(torch.empty(*tables, *table, device=device, dtype=dtype))
+        self.start = nn.Parameter(torch.empty(*per_edge, table[0], device=device, dtype=dtype))
+
+        self._add_buffer("parents", tree)
+        self._add_buffer("label_counts", counts)
+        count = num_edge_types or nodes
+        self._add_constraint("allowed", allowed, [table, (count, *table)] if count else [table])
         self.reset_parameters()
 
-    def reset_parameters(self) -> None:
-        nn.init.zeros_(self.transitions)
-        nn.init.zeros_(self.start)
-
-    def forward(
+    def _problem(  # type: ignore[override]
         self,
         emissions: Tensor,
-        labels: Tensor,
         *,
-        parents: Parents | None = None,
+        parents: Indices | None = None,
         mask: Tensor | None = None,
-        reduction: str = "mean",
-    ) -> Tensor:
-        """The negative log-likelihood of `labels` (B, N), where -100 is an unknown label."""
-        return self._run(
-            tree_crf_loss, emissions, parents, mask, labels=labels, reduction=reduction
+        edge_types: Indices | None = None,
+    ) -> Problem:
+        tree = self.parents if parents is None else parents
+        if tree is None:
+            raise ValueError("parents: expected a tree, since the module has none, got None")
+        problem = self._make_problem(
+            emissions, tree, edge_types, start=self.start, mask=mask, num_labels=self.label_counts
         )
-
-    def log_partition(
-        self, emissions: Tensor, *, parents: Parents | None = None, mask: Tensor | None = None
-    ) -> Tensor:
-        """The log of the normaliser, (B,)."""
-        return self._run(tree_crf_log_partition, emissions, parents, mask)
-
-    def marginals(
-        self, emissions: Tensor, *, parents: Parents | None = None, mask: Tensor | None = None
-    ) -> Tensor:
-        """The probability of each label at each node, (B, N, K)."""
-        return self._run(tree_crf_marginals, emissions, parents, mask)
-
-    def decode(
-        self, emissions: Tensor, *, parents: Parents | None = None, mask: Tensor | None = None
-    ) -> Tensor:
-        """The best labelling, (B, N) int64, with -1 at absent nodes."""
-        return self._run(tree_crf_decode, emissions, parents, mask)
-
-    def _run(
-        self,
-        function: Callable[..., Tensor],
-        emissions: Tensor,
-        parents: Parents | None,
-        mask: Tensor | None,
-        **others: Any,
-    ) -> Tensor:
-        check_tensor("emissions", emissions)
-        if emissions.dim() != 3 or emissions.shape[2] != self.num_labels:
+        if parents is None and emissions.shape[1] != len(tree):
             raise ValueError(
-                f"emissions: expected shape (batch, nodes, {self.num_labels}), "
-                f"got {tuple(emissions.shape)}"
+                f"emissions: expected the tree's {len(tree)} nodes, got {emissions.shape[1]}"
             )
-        if parents is None:
-            parents = self.parents
-            if parents is None:
-                raise ValueError("parents: expected a tree, since the module has none, got None")
-            if emissions.shape[1] != parents.shape[0]:
-                raise ValueError(
-                    f"emissions: expected the tree's {len(parents)} nodes, got {emissions.shape[1]}"
-                )
-        transitions: Tensor = self.transitions
-        if (allowed := self.allowed) is not None:
-            transitions = torch.where(allowed, transitions, -math.inf)
-        return function(
-            emissions,
-            transitions,
-            parents,
-            start=self.start,
-            mask=mask,
-            num_labels=self.label_counts,
-            **others,
-        )
+        return problem
 
     def extra_repr(self) -> str:
         nodes = "" if self.parents is None else f", nodes={len(self.parents)}"
+        if self.num_edge_types is not None:
+            return f"{self.num_labels}{nodes}, num_edge_types={self.num_edge_types}"
         return f"{self.num_labels}{nodes}, shared_transitions={self.shared_transitions}"
 
 
 def _one_per_node(name: str, value: Any) -> Tensor:
-    values = as_indices(name, value, "cpu")  # Readable even under torch.device("meta").
+    values = as_indices(name, value)
     if values.dim() != 1 or len(values) == 0:
         raise ValueError(f"{name}: expected one int per node, got shape {tuple(values.shape)}")
+    if values.is_meta:
+        raise ValueError(f"{name}: expected a list or a tensor with values, got a meta tensor")
     return values
-
-
-def _check_allowed(allowed: Tensor, size: int, nodes: int | None) -> None:
-    check_tensor("allowed", allowed)
-    check_dtype("allowed", allowed, (torch.bool,))
-    shapes = [(size, size)] if nodes is None else [(size, size), (nodes, size, size)]
-    if allowed.shape not in shapes:
-        expected = " or ".join(map(str, shapes))
-        raise ValueError(f"allowed: expected shape {expected}, got {tuple(allowed.shape)}")

@@ -106,7 +106,11 @@ def test_it_compiles_and_exports_whole():
         (lambda: TreeCRF(2).decode(torch.zeros(1, 4, 2)), "parents: expected a tree"),
         (lambda: TreeCRF(2, PARENTS).decode(torch.zeros(1, 4, 3)), r"emissions: .*nodes, 2\)"),
         (lambda: TreeCRF(2, PARENTS).decode(torch.zeros(1, 5, 2)), "emissions: .*4 nodes"),
-        (lambda: TreeCRF(2, [-1])(torch.zeros(1, 1, 2), None, reduction="max"), "reduction"),
+        (lambda: TreeCRF(2, [-1])(torch.zeros(1, 1, 2), None), "labels: expected a tensor"),
+        (
+            lambda: TreeCRF(2, [-1])(torch.zeros(1, 1, 2), torch.tensor([[0]]), reduction="max"),
+            "reduction",
+        ),
     ],
 )
 def test_a_bad_argument_is_named(call, message):

@@ -4,51 +4,31 @@ import torch
 from torch import Tensor
 
 from fastconvlstm.ops.arguments import FLOAT_DTYPES, check_dtype, check_tensor
-from fastconvlstm.ops.crf.problem import UNKNOWN_LABEL, Problem
+from fastconvlstm.ops.crf.lowering import linked_nodes
+from fastconvlstm.ops.crf.problem import UNKNOWN_LABEL, Gradients, Problem
 
 REDUCTIONS = ("mean", "sum", "none")
 
 
 def promote_scores(problem: Problem) -> Problem:
     """Converts the scores to float32, or to float64 if any is that."""
-    emissions, transitions, start = problem[:3]
-    scores = {"emissions": emissions, "transitions": transitions}
-    if start is not None:
-        scores["start"] = start
+    scores = {
+        name: getattr(problem, name)
+        for name in Gradients._fields
+        if name in ("emissions", "transitions") or getattr(problem, name) is not None
+    }
     dtype = torch.float32
     for name, score in scores.items():
         check_tensor(name, score)
         check_dtype(name, score, FLOAT_DTYPES)
         if score.dtype == torch.float64:
             dtype = torch.float64
-    return Problem(
-        emissions if emissions.dtype == dtype else emissions.to(dtype),
-        transitions if transitions.dtype == dtype else transitions.to(dtype),
-        start if start is None or start.dtype == dtype else start.to(dtype),
-        *problem[3:],
-    )
-
-
-def _check(
-    name: str,
-    tensor: Tensor | None,
-    device: torch.device,
-    dtype: torch.dtype,
-    shape: tuple[int, ...],
-    axes: str,
-    least_axes: int,
-) -> None:
-    """Requires the last `least_axes` or more axes of `shape`, which `axes` names."""
-    check_tensor(name, tensor, device)
-    assert tensor is not None
-    check_dtype(name, tensor, (dtype,))
-    if tensor.dim() < least_axes or tensor.shape != shape[-tensor.dim() :]:
-        shapes = " or ".join(str(shape[-count:]) for count in range(least_axes, len(shape) + 1))
-        raise ValueError(f"{name}: expected shape {shapes} ({axes}), got {tuple(tensor.shape)}")
+    converted = {name: score.to(dtype) for name, score in scores.items() if score.dtype != dtype}
+    return problem._replace(**converted) if converted else problem
 
 
 def check_problem(problem: Problem) -> None:
-    emissions, transitions, start, parents, mask, num_labels, labels = problem
+    emissions, transitions = problem.emissions, problem.transitions
     check_tensor("emissions", emissions)
     check_dtype("emissions", emissions, (torch.float32, torch.float64))
     if emissions.dim() != 3 or emissions.shape[2] == 0:
@@ -57,21 +37,63 @@ def check_problem(problem: Problem) -> None:
             f"got {tuple(emissions.shape)}"
         )
     batch, nodes, size = emissions.shape
-    device, dtype = emissions.device, emissions.dtype
-    tables = (batch, nodes, size, size)
-    _check("transitions", transitions, device, dtype, tables, "batch, nodes, labels, labels", 2)
-    _check("parents", parents, device, torch.int64, (batch, nodes), "batch, nodes", 1)
-    if start is not None:
-        _check("start", start, device, dtype, (nodes, size), "nodes, labels", 1)
-    if mask is not None:
-        _check("mask", mask, device, torch.bool, (batch, nodes), "batch, nodes", 2)
-    if num_labels is not None:
-        _check("num_labels", num_labels, device, torch.int64, (nodes,), "nodes", 1)
-    if labels is not None:
-        _check("labels", labels, device, torch.int64, (batch, nodes), "batch, nodes", 2)
+    device, scores, indices, flags = emissions.device, emissions.dtype, torch.int64, torch.bool
+    check_tensor("transitions", transitions)
+
+    def check(
+        name: str, dtype: torch.dtype, shape: tuple[int, ...], axes: str, optional_axes: int = 0
+    ) -> None:
+        """The first `optional_axes` of `shape`, which `axes` names, may be left out."""
+        tensor = getattr(problem, name)
+        if tensor is None:
+            return
+        check_tensor(name, tensor, device)
+        check_dtype(name, tensor, (dtype,))
+        left_out = len(shape) - tensor.dim()
+        if not 0 <= left_out <= optional_axes or tensor.shape != shape[left_out:]:
+            shapes = " or ".join(str(shape[first:]) for first in range(optional_axes, -1, -1))
+            raise ValueError(f"{name}: expected shape {shapes} ({axes}), got {tuple(tensor.shape)}")
+
+    if problem.edge_types is None:
+        check("transitions", scores, (batch, nodes, size, size), "batch, nodes, labels, labels", 2)
+    else:
+        if transitions.dim() != 3 or transitions.shape[0] == 0:
+            raise ValueError(
+                "transitions: expected shape (types, labels, labels) beside edge_types, "
+                f"got {tuple(transitions.shape)}"
+            )
+        check("transitions", scores, (transitions.shape[0], size, size), "types, labels, labels")
+    if problem.parents is None:
+        check("start", scores, (size,), "labels")
+    else:
+        check("start", scores, (nodes, size), "nodes, labels", 1)
+    check("end", scores, (size,), "labels")
+    check("parents", indices, (batch, nodes), "batch, nodes", 1)
+    check("mask", flags, (batch, nodes), "batch, nodes")
+    check("num_labels", indices, (nodes,), "nodes")
+    check("edge_types", indices, (batch, nodes), "batch, nodes", 1)
+    check("allowed", flags, (size, size), "labels, labels")
+    check("allowed_start", flags, (size,), "labels")
+    check("allowed_end", flags, (size,), "labels")
+    check("labels", indices, (batch, nodes), "batch, nodes")
+    check("label_sets", flags, (batch, nodes, size), "batch, nodes, labels")
+    _check_combination(problem)
 
 
-def _refuse(name: str, values: Tensor, wrong: Tensor, expected: str) -> None:
+def _check_combination(problem: Problem) -> None:
+    if problem.parents is not None and problem.end is not None:
+        raise ValueError("end: expected None beside parents, as only a chain has one, got a tensor")
+    if problem.parents is not None and problem.reverse:
+        raise ValueError("reverse: expected False beside parents, got True")
+    if problem.labels is not None and problem.label_sets is not None:
+        raise ValueError("label_sets: expected None beside labels, got a tensor")
+    if problem.start is None and problem.allowed_start is not None:
+        raise ValueError("allowed_start: expected None without start scores, got a tensor")
+    if problem.end is None and problem.allowed_end is not None:
+        raise ValueError("allowed_end: expected None without end scores, got a tensor")
+
+
+def refuse(name: str, values: Tensor, wrong: Tensor, expected: str) -> None:
     found = wrong
     while torch._C._functorch.is_functorch_wrapped_tensor(found):  # vmap hides values.
         found = torch._C._functorch.get_unwrapped(found)
@@ -84,7 +106,7 @@ def node_depths(parents: Tensor) -> Tensor:
     """Each node's distance from its root. Raises unless `parents` is a forest."""
     nodes = parents.shape[-1]
     wrong = (parents < -1) | (parents >= nodes)
-    _refuse("parents", parents, wrong, f"-1 for a root or a node in [0, {nodes})")
+    refuse("parents", parents, wrong, f"-1 for a root or a node in [0, {nodes})")
     ancestors, depths = parents, (parents >= 0).long()
     for _ in range(nodes.bit_length()):  # Each round doubles the distance to the ancestor.
         climbing, index = ancestors >= 0, ancestors.clamp(min=0)
@@ -98,28 +120,38 @@ def node_depths(parents: Tensor) -> Tensor:
     return depths
 
 
-def read_parents(problem: Problem) -> Tensor:
+def read_parents(problem: Problem) -> Tensor | None:
     """The parents that count: in a tree per sample, padding may hold anything."""
-    if problem.mask is None or problem.parents.dim() == 1:
+    if problem.parents is None or problem.mask is None or problem.parents.dim() == 1:
         return problem.parents
     return problem.parents.masked_fill(~problem.mask, -1)
 
 
-def check_labels(problem: Problem) -> None:
+def check_indices(problem: Problem) -> None:
+    """Checks the counts, the edge types and the labels."""
     labels, num_labels, size = problem.labels, problem.num_labels, problem.emissions.shape[2]
     expected = f"a label in [0, {size})"
     if num_labels is not None:
         wrong = (num_labels < 1) | (num_labels > size)
-        _refuse("num_labels", num_labels, wrong, f"counts in [1, {size}]")
+        refuse("num_labels", num_labels, wrong, f"counts in [1, {size}]")
         expected = "a label from 0 to below its node's count"
     if labels is not None:
         wrong = (labels < 0) | (labels >= (size if num_labels is None else num_labels))
         wrong = wrong & (labels != UNKNOWN_LABEL)
         if problem.mask is not None:
             wrong = wrong & problem.mask
-        _refuse("labels", labels, wrong, f"{expected}, or {UNKNOWN_LABEL} for an unknown one")
+        refuse("labels", labels, wrong, f"{expected}, or {UNKNOWN_LABEL} for an unknown one")
+    if problem.edge_types is not None:
+        types, count = (
+            problem.edge_types.expand(problem.emissions.shape[:2]),
+            len(problem.transitions),
+        )
+        wrong = ((types < 0) | (types >= count)) & linked_nodes(problem)
+        refuse("edge_types", types, wrong, f"a type in [0, {count})")
 
 
 def check_values(problem: Problem) -> None:
-    node_depths(read_parents(problem))
-    check_labels(problem)
+    """Raises the error for whatever made a kernel return False."""
+    if (parents := read_parents(problem)) is not None:
+        node_depths(parents)
+    check_indices(problem)

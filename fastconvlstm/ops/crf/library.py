@@ -3,21 +3,29 @@
 An op cannot return None, so an absent result is an empty tensor.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fastconvlstm.ops.arguments import check_choice, check_dtype, check_shape, check_tensor
+from fastconvlstm.ops.arguments import (
+    check_choice,
+    check_count,
+    check_dtype,
+    check_shape,
+    check_tensor,
+)
 from fastconvlstm.ops.backends import check_backend_device
 from fastconvlstm.ops.crf import passes
 from fastconvlstm.ops.crf.checks import REDUCTIONS, check_problem
 from fastconvlstm.ops.crf.problem import Gradients, Problem
 
 _CALL_SCHEMA = (
-    "Tensor emissions, Tensor transitions, Tensor? start, Tensor parents, Tensor? mask, "
-    "Tensor? num_labels, Tensor? labels, str backend"
+    "Tensor emissions, Tensor transitions, "
+    + "".join(f"Tensor? {name}, " for name in Problem._fields[2:-1])
+    + "bool reverse, str backend"
 )
 _FIELDS = len(Problem._fields)
 
@@ -37,7 +45,7 @@ def _register(
             check_problem(problem)
             if is_of_values:
                 check_choice("reduction", arguments[-1], REDUCTIONS)
-            elif problem.labels is not None:
+            elif problem.labels is not None or problem.label_sets is not None:
                 raise ValueError(f"labels: expected None for {name}, got a tensor")
             if is_real:
                 check_backend_device(backend, problem.emissions.device)
@@ -59,69 +67,61 @@ def _register(
 def _incoming(name: str, tensor: Tensor, problem: Problem, shape: Sequence[int]) -> Tensor:
     check_tensor(name, tensor, problem.emissions.device)
     check_dtype(name, tensor, (problem.emissions.dtype,))
-    check_shape(name, tensor, tuple(shape), "like the forward op's result")
+    check_shape(name, tensor, tuple(shape), "as the problem implies")
     return passes.make_dense([tensor])[0]
 
 
-def _saved(saved: Tensor, problem: Problem, backend: str, of_marginals: bool) -> Tensor:
-    size = passes.load_backend(backend).saved_size(problem, of_marginals)
-    return _incoming("saved", saved, problem, [size])
+def _register_query(query: passes.Query) -> tuple[Any, Any]:
+    def backward(
+        problem: Problem, backend: str, saved: Tensor, grad: Tensor, wanted: Any, *options: str
+    ) -> Gradients:
+        saved = _incoming("saved", saved, problem, [passes.saved_size(query, problem, backend)])
+        grad = _incoming("grad", grad, problem, passes.result_shape(query, problem, *options))
+        return passes.backward(query, problem, backend, saved, grad, wanted, *options)
+
+    options = ", str reduction" if query is passes.VALUE else ""
+    return _register(
+        query.op_name,
+        f", bool save{options}) -> (Tensor result, Tensor saved)",
+        functools.partial(passes.forward, query),
+        functools.partial(passes.allocate_result, query),
+    ), _register(
+        f"{query.op_name}_backward",
+        f", Tensor saved, Tensor grad, bool[] wanted{options}) -> (Tensor, Tensor, Tensor, Tensor)",
+        backward,
+        lambda problem, backend, saved, grad, wanted, *_: passes.allocate_gradients(
+            problem, wanted
+        ),
+    )
 
 
-def _backward(
-    problem: Problem,
-    backend: str,
-    saved: Tensor,
-    grad: Tensor,
-    wanted: Sequence[bool],
-    reduction: str,
-) -> Gradients:
-    saved = _saved(saved, problem, backend, False)
-    grad = _incoming("grad_values", grad, problem, passes.values_shape(problem, reduction))
-    return passes.backward(problem, backend, saved, grad, wanted, reduction)
+def _sample(problem: Problem, backend: str, noise: Tensor) -> Tensor:
+    batch, nodes, _ = problem.emissions.shape
+    noise = _incoming("noise", noise, problem, (batch, *noise.shape[1:2], nodes))
+    return passes.sample(problem, backend, noise)
 
 
-def _marginals_backward(
-    problem: Problem, backend: str, saved: Tensor, grad: Tensor, wanted: Sequence[bool]
-) -> Gradients:
-    saved = _saved(saved, problem, backend, True)
-    grad = _incoming("grad_marginals", grad, problem, problem.emissions.shape)
-    return passes.marginals_backward(problem, backend, saved, grad, wanted)
+def _topk(problem: Problem, backend: str, k: int) -> tuple[Tensor, Tensor]:
+    check_count("k", k)
+    return passes.topk(problem, backend, k)
 
 
-def _allocate_gradients(
-    problem: Problem, backend: str, saved: Tensor, grad: Tensor, wanted: Sequence[bool], *_: Any
-) -> Gradients:
-    return passes.allocate_gradients(problem, wanted)
-
-
-value_op = _register(
-    "tree_crf",
-    ", bool save, str reduction) -> (Tensor values, Tensor saved)",
-    passes.forward,
-    passes.allocate_values,
-)
-backward_op = _register(
-    "tree_crf_backward",
-    ", Tensor saved, Tensor grad_values, bool[] wanted, str reduction) -> (Tensor, Tensor, Tensor)",
-    _backward,
-    _allocate_gradients,
-)
-marginals_op = _register(
-    "tree_crf_marginals",
-    ", bool save) -> (Tensor marginals, Tensor saved)",
-    passes.marginals,
-    passes.allocate_marginals,
-)
-marginals_backward_op = _register(
-    "tree_crf_marginals_backward",
-    ", Tensor saved, Tensor grad_marginals, bool[] wanted) -> (Tensor, Tensor, Tensor)",
-    _marginals_backward,
-    _allocate_gradients,
-)
+query_ops = {query.op_name: _register_query(query) for query in passes.QUERIES}
 decode_op = _register(
     "tree_crf_decode",
     ") -> Tensor",
     passes.decode,
     lambda problem, _: passes.allocate_labels(problem),
+)
+sample_op = _register(
+    "tree_crf_sample",
+    ", Tensor noise) -> Tensor",
+    _sample,
+    lambda problem, _, noise: passes.allocate_labels(problem, noise.shape[1]),
+)
+topk_op = _register(
+    "tree_crf_topk",
+    ", SymInt k) -> (Tensor scores, Tensor labels)",
+    _topk,
+    lambda problem, _, k: passes.allocate_topk(problem, k),
 )

@@ -1,67 +1,117 @@
 """Each pass allocates its results, has a back end fill them, and explains a refusal.
 
-A pass takes a problem that has been checked, and tensors that are dense.
+A pass takes a problem that has been checked, and tensors that are dense. Where the back end lacks
+a kernel, the pass calls the reference.
 """
 
 import functools
 import importlib
-from collections.abc import Iterable, Sequence
-from typing import Any, cast
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
 from fastconvlstm.ops.arguments import check_choice
+from fastconvlstm.ops.crf import reference
 from fastconvlstm.ops.crf.checks import check_values
+from fastconvlstm.ops.crf.legacy import Adapted
 from fastconvlstm.ops.crf.problem import Backend, Gradients, Problem
+
+
+class Query(NamedTuple):
+    """A result that has gradients. Only `VALUE` has an option, its reduction."""
+
+    op_name: str
+    kernel: str
+    backward_kernel: str
+    reference: Callable[..., Tensor]
+    axes: tuple[int, ...]  # Of the emissions, whose sizes make the result's shape.
+
+
+VALUE = Query("tree_crf", "forward", "backward", reference.value, (0,))
+MARGINALS = Query(
+    "tree_crf_marginals", "marginals", "marginals_backward", reference.marginals, (0, 1, 2)
+)
+PAIR_MARGINALS = Query(
+    "tree_crf_pair_marginals",
+    "pair_marginals",
+    "pair_marginals_backward",
+    reference.pair_marginals,
+    (0, 1, 2, 2),
+)
+ENTROPY = Query("tree_crf_entropy", "entropy", "entropy_backward", reference.entropy, (0,))
+QUERIES = (VALUE, MARGINALS, PAIR_MARGINALS, ENTROPY)
 
 
 @functools.cache
 def load_backend(name: str) -> Backend:
     check_choice("backend", name, ("cpu", "triton"))
     # Imported on first use, since triton is slow to load and may be absent.
-    return cast(Backend, importlib.import_module(f"{__package__}.{name}"))
+    module = importlib.import_module(f"{__package__}.{name}")
+    return cast(Backend, module if hasattr(module, "FEATURES") else Adapted(module))
 
 
-def make_dense(tensors: Iterable[Tensor | None]) -> list[Any]:
+def has_kernel(backend: str, kernel: str) -> bool:
+    return hasattr(load_backend(backend), kernel)
+
+
+def make_dense(tensors: Iterable[Any]) -> list[Any]:
     """With their values in order in aligned memory, which nearly every tensor already has."""
     return [
         x
-        if x is None or (x.is_contiguous() and not (x.is_neg() or x.data_ptr() % x.itemsize))
+        if not isinstance(x, Tensor)
+        or (x.is_contiguous() and not (x.is_neg() or x.data_ptr() % x.itemsize))
         else x.clone(memory_format=torch.contiguous_format)
         for x in tensors
     ]
 
 
-def _run(kernel: Any, problem: Problem, *others: Any) -> bool:
+def _run(backend: str, kernel: str, problem: Problem, *others: Any) -> bool:
     """Returns False if there are no samples or no nodes, and so nothing was filled."""
     if problem.emissions.numel() == 0:
         check_values(problem)
         return False
-    if not kernel(problem, *others):
+    if not getattr(load_backend(backend), kernel)(problem, *others):
         check_values(problem)
-        raise RuntimeError("parents, labels or num_labels changed while a kernel was reading them")
+        raise RuntimeError("a tensor of indices changed while a kernel was reading it")
     return True
 
 
-def values_shape(problem: Problem, reduction: str) -> Sequence[int]:
-    return problem.emissions.shape[:1] if reduction == "none" else ()
+def result_shape(query: Query, problem: Problem, reduction: str = "none") -> list[int]:
+    shape = problem.emissions.shape
+    return [shape[axis] for axis in query.axes] if reduction == "none" else []
 
 
-def _allocate_saved(problem: Problem, backend: str, of_marginals: bool) -> Tensor:
-    return problem.emissions.new_empty(load_backend(backend).saved_size(problem, of_marginals))
+def saved_size(query: Query, problem: Problem, backend: str) -> int:
+    if not has_kernel(backend, query.backward_kernel):
+        return 0
+    return load_backend(backend).saved_size(problem, query.kernel)
 
 
-def allocate_values(
-    problem: Problem, backend: str, save: bool, reduction: str
+def allocate_result(
+    query: Query, problem: Problem, backend: str, save: bool, *options: str
 ) -> tuple[Tensor, Tensor | None]:
-    saved = _allocate_saved(problem, backend, False) if save else None
-    return problem.emissions.new_empty(values_shape(problem, reduction)), saved
+    size = saved_size(query, problem, backend) if save else 0
+    saved = problem.emissions.new_empty(size) if save else None
+    return problem.emissions.new_empty(result_shape(query, problem, *options)), saved
 
 
-def allocate_marginals(problem: Problem, backend: str, save: bool) -> tuple[Tensor, Tensor | None]:
-    saved = _allocate_saved(problem, backend, True) if save else None
-    return allocate_like(problem.emissions), saved
+def forward(
+    query: Query, problem: Problem, backend: str, save: bool, *options: str
+) -> tuple[Tensor, Tensor | None]:
+    result, saved = allocate_result(query, problem, backend, save, *options)
+    kept = saved if has_kernel(backend, query.backward_kernel) else None
+    if not has_kernel(backend, query.kernel):
+        with torch.no_grad():
+            result.copy_(query.reference(problem))
+    elif not _run(backend, query.kernel, problem, result, kept, *_are_means(options)):
+        result.zero_()
+    return result, saved
+
+
+def _are_means(reductions: Sequence[str]) -> list[bool]:
+    return [reduction == "mean" for reduction in reductions]
 
 
 def allocate_like(scores: Tensor) -> Tensor:
@@ -69,67 +119,70 @@ def allocate_like(scores: Tensor) -> Tensor:
 
 
 def allocate_gradients(problem: Problem, wanted: Sequence[bool]) -> Gradients:
-    emissions, transitions, start = problem[:3]
-    if len(wanted) != 3:
-        raise ValueError(f"wanted: expected a flag for each of the 3 scores, got {len(wanted)}")
+    emissions, transitions, start, end = problem[:4]
+    if len(wanted) != 4:
+        raise ValueError(f"wanted: expected a flag for each of the 4 scores, got {len(wanted)}")
     return Gradients(
         allocate_like(emissions),
         allocate_like(transitions) if wanted[1] else None,
         allocate_like(start) if wanted[2] and start is not None else None,
+        allocate_like(end) if wanted[3] and end is not None else None,
     )
 
 
-def allocate_labels(problem: Problem) -> Tensor:
-    batch, nodes, _ = problem.emissions.shape
-    return problem.parents.new_empty(batch, nodes)
-
-
-def forward(
-    problem: Problem, backend: str, save: bool, reduction: str
-) -> tuple[Tensor, Tensor | None]:
-    values, saved = allocate_values(problem, backend, save, reduction)
-    if not _run(load_backend(backend).forward, problem, values, saved, reduction == "mean"):
-        values.zero_()
-    return values, saved
-
-
-def marginals(problem: Problem, backend: str, save: bool) -> tuple[Tensor, Tensor | None]:
-    result, saved = allocate_marginals(problem, backend, save)
-    _run(load_backend(backend).marginals, problem, result, saved)
-    return result, saved
-
-
-def _find_gradients(
-    kernel: Any, problem: Problem, wanted: Sequence[bool], *others: Any
-) -> Gradients:
-    gradients = allocate_gradients(problem, wanted)
-    if not _run(kernel, problem, *others, gradients):
-        for gradient in gradients:
-            if gradient is not None:
-                gradient.zero_()
-    return gradients
-
-
 def backward(
+    query: Query,
     problem: Problem,
     backend: str,
     saved: Tensor,
-    grad_values: Tensor,
+    grad: Tensor,
     wanted: Sequence[bool],
-    reduction: str,
+    *options: str,
 ) -> Gradients:
-    kernel = load_backend(backend).backward
-    return _find_gradients(kernel, problem, wanted, saved, grad_values, reduction == "mean")
+    gradients = allocate_gradients(problem, wanted)
+    filled = {name: x for name, x in gradients._asdict().items() if x is not None}
+    if not has_kernel(backend, query.backward_kernel):
+        # Inside an op, autograd is switched off and torch.func is not.
+        _, pull_back = torch.func.vjp(  # type: ignore[misc]
+            lambda scores: query.reference(problem._replace(**scores)),
+            {name: getattr(problem, name) for name in filled},
+        )
+        for name, found in pull_back(grad)[0].items():
+            filled[name].copy_(found)
+    elif not _run(
+        backend, query.backward_kernel, problem, saved, grad, *_are_means(options), gradients
+    ):
+        for gradient in filled.values():
+            gradient.zero_()
+    return gradients
 
 
-def marginals_backward(
-    problem: Problem, backend: str, saved: Tensor, grad_marginals: Tensor, wanted: Sequence[bool]
-) -> Gradients:
-    kernel = load_backend(backend).marginals_backward
-    return _find_gradients(kernel, problem, wanted, saved, grad_marginals)
+def allocate_labels(problem: Problem, *draws: int) -> Tensor:
+    batch, nodes, _ = problem.emissions.shape
+    return problem.emissions.new_empty((batch, *draws, nodes), dtype=torch.int64)
 
 
 def decode(problem: Problem, backend: str) -> Tensor:
-    result = allocate_labels(problem)
-    _run(load_backend(backend).decode, problem, result)
-    return result
+    labels = allocate_labels(problem)
+    _run(backend, "decode", problem, labels)
+    return labels
+
+
+def sample(problem: Problem, backend: str, noise: Tensor) -> Tensor:
+    if not has_kernel(backend, "sample"):
+        return reference.sample(problem, noise)
+    labels = allocate_labels(problem, noise.shape[1])
+    _run(backend, "sample", problem, noise, labels)
+    return labels
+
+
+def allocate_topk(problem: Problem, k: int) -> tuple[Tensor, Tensor]:
+    return problem.emissions.new_empty(problem.emissions.shape[0], k), allocate_labels(problem, k)
+
+
+def topk(problem: Problem, backend: str, k: int) -> tuple[Tensor, Tensor]:
+    if not has_kernel(backend, "topk") or problem.emissions.numel() == 0:
+        return reference.topk(problem, k)
+    scores, labels = allocate_topk(problem, k)
+    _run(backend, "topk", problem, scores, labels)
+    return scores, labels

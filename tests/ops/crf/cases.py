@@ -6,8 +6,12 @@ import random
 import torch
 
 from fastconvlstm import backend, functional
+from fastconvlstm.ops.crf import inputs, op, scoring
 
-SCORES = ("emissions", "transitions", "start")
+SCORES = ("emissions", "transitions", "start", "end")
+BASIC_QUERIES = ("loss", "log-partition", "marginals", "decoded")
+ALL_QUERIES = (*BASIC_QUERIES, "pair marginals", "entropy", "top-k", "samples")
+TOP_K, DRAWS = 5, 3
 
 
 def random_forest(rng, nodes):
@@ -73,6 +77,57 @@ def random_problem(seed, batch, nodes, size, dtype=torch.float64, **fixed):
     return problem
 
 
+def random_extended_problem(seed, batch, nodes, size, dtype=torch.float64, **fixed):
+    """Like random_problem, and may have `chain`, `edge_types`, `constraints` and `label_sets`."""
+    rng, generator = random.Random(f"extended {seed}"), torch.Generator().manual_seed(seed + 1)
+    has = {
+        name: fixed.get(name, rng.random() < 0.5)
+        for name in ("chain", "edge_types", "constraints", "label_sets")
+    }
+    problem = random_problem(seed, batch, nodes, size, dtype, **fixed)
+    absent = torch.zeros(batch, nodes).bool() if problem["mask"] is None else ~problem["mask"]
+
+    def scores(*shape):
+        return torch.randn(shape, generator=generator).to(dtype) * fixed.get("scale", 2)
+
+    def chance(probability, *shape):
+        return torch.rand(shape, generator=generator) < probability
+
+    if has["chain"]:
+        problem["parents"] = None
+        problem["start"], problem["end"] = (rng.choice([None, scores(size)]) for _ in range(2))
+    if has["edge_types"]:
+        count = rng.choice([1, 3, nodes])
+        forbidden = chance(fixed.get("forbidden", 0.1), count, size, size)
+        problem["transitions"] = scores(count, size, size).masked_fill(forbidden, -math.inf)
+        types = torch.randint(count, (batch, nodes), generator=generator)
+        problem["edge_types"] = rng.choice([types[0], types.masked_fill(absent, 2**40)])
+        if has["chain"]:  # A root's type is never read.
+            problem["edge_types"][..., 0] = -1
+    if has["constraints"]:
+        problem["allowed"] = chance(0.8, size, size) | torch.eye(size, dtype=torch.bool)
+        problem["transitions"][..., ~problem["allowed"]] = math.nan
+        for name in ("start", "end"):
+            if problem.get(name) is not None:
+                problem[f"allowed_{name}"] = chance(0.8, size)
+
+    # Most samples get labels that the new structure does not forbid.
+    with backend("reference"):
+        drawn = op.sample(as_problem(without_labels(problem)), 1, generator)[:, 0]
+    labels = problem["labels"]
+    labels = torch.where(chance(0.8, batch, 1) & (drawn >= 0) & (labels >= 0), drawn, labels)
+    if has["label_sets"]:
+        labels = (labels[..., None] == torch.arange(size)) | (labels[..., None] == -100)
+        labels |= chance(0.3, batch, nodes, 1) & chance(0.5, batch, nodes, size)
+    return problem | {"labels": labels}
+
+
+def as_problem(arguments):
+    """The Problem of such keyword arguments. Only modules pass constraints, so this goes below."""
+    problem = inputs.make_problem(**without_labels(arguments))
+    return inputs.with_gold(problem, arguments["labels"]) if "labels" in arguments else problem
+
+
 def convert(problem, dtype=None, device=None):
     return {
         name: None if value is None else value.to(device, dtype if name in SCORES else None)
@@ -85,7 +140,7 @@ def with_gradients(name, function, problem):
     leaves = {
         score: problem[score].detach().requires_grad_()
         for score in SCORES
-        if problem[score] is not None
+        if problem.get(score) is not None
     }
     value = function(**{**problem, **leaves})
     weights = torch.randn(value.shape, generator=torch.Generator().manual_seed(0)).to(value)
@@ -94,29 +149,64 @@ def with_gradients(name, function, problem):
     return {name: value.detach(), **of_scores}
 
 
-def losses(**problem):
-    return functional.tree_crf_loss(**problem, reduction="none")
-
-
 def without_labels(problem):
     return {name: value for name, value in problem.items() if name != "labels"}
 
 
-def all_results(problem):
-    unlabelled = without_labels(problem)
+def sampling_noise(problem):
+    """Float32 values, so that every dtype and device can have the same."""
+    batch, nodes, _ = problem["emissions"].shape
+    noise = torch.rand(batch, DRAWS, nodes, generator=torch.Generator().manual_seed(0))
+    return noise.to(problem["emissions"])
+
+
+def _differentiated(name, function, has_labels=False):
+    def results(problem):
+        arguments = problem if has_labels else without_labels(problem)
+        return with_gradients(name, lambda **given: function(as_problem(given)), arguments)
+
+    return results
+
+
+def _top_k(problem):
+    """Labellings whose scores tie within rounding may swap, so their own scores stand for them."""
+    unlabelled = as_problem(without_labels(problem))
+    scores, labels = op.topk(unlabelled, TOP_K)
+    rescored = scoring.score(as_problem(without_labels(convert(problem, torch.float64))), labels)
+    is_repeat = (labels[:, :, None] == labels[:, None]).all(3).tril(-1).any(2)
     return {
-        **with_gradients("loss", losses, problem),
-        **with_gradients("log-partition", functional.tree_crf_log_partition, unlabelled),
-        **with_gradients("marginals", functional.tree_crf_marginals, unlabelled),
-        "decoded": functional.tree_crf_decode(**unlabelled),
+        "top-k scores": scores,
+        "top-k rescored": rescored.where(scores.isfinite(), scores),
+        "top-k repeats": (is_repeat & scores.isfinite()).long(),
+        "top-k blanks": (labels == -1).long(),
     }
+
+
+def _samples(problem):
+    return {"samples": op.draw(as_problem(without_labels(problem)), sampling_noise(problem))}
+
+
+_QUERIES = {
+    "loss": _differentiated("loss", op.value, has_labels=True),
+    "log-partition": _differentiated("log-partition", op.value),
+    "marginals": _differentiated("marginals", op.marginals),
+    "pair marginals": _differentiated("pair marginals", op.pair_marginals),
+    "entropy": _differentiated("entropy", op.entropy),
+    "decoded": lambda problem: {"decoded": op.decode(as_problem(without_labels(problem)))},
+    "top-k": _top_k,
+    "samples": _samples,
+}
+
+
+def all_results(problem, queries=BASIC_QUERIES):
+    return {name: x for query in queries for name, x in _QUERIES[query](problem).items()}
 
 
 def assert_results_close(got, expected, tolerance):
     """Errors count against each result's largest finite value, or 1 if that is larger."""
     assert got.keys() == expected.keys()
     for name, truth in expected.items():
-        scale = 0 if name == "decoded" else max(1, float(truth.nan_to_num(0, 0, 0).abs().max()))
+        scale = max(1, float(truth.nan_to_num(0, 0, 0).abs().max())) * truth.is_floating_point()
         torch.testing.assert_close(
             got[name].to(truth),
             truth,
@@ -127,15 +217,15 @@ def assert_results_close(got, expected, tolerance):
         )
 
 
-def assert_matches(problem, expected, dtype=torch.float32, device=None):
+def assert_matches(problem, expected, dtype=torch.float32, device=None, queries=BASIC_QUERIES):
     """Rounding is relative to the largest score, with a few units in the last place an edge."""
-    scores = [problem[name].nan_to_num(0, 0, 0) for name in SCORES if problem[name] is not None]
+    scores = [problem[name].nan_to_num(0, 0, 0) for name in SCORES if problem.get(name) is not None]
     largest = max(float(score.abs().max()) for score in scores)
     tolerance = max(5e-5 if dtype == torch.float32 else 1e-12, 4 * largest * torch.finfo(dtype).eps)
-    assert_results_close(all_results(convert(problem, dtype, device)), expected, tolerance)
+    assert_results_close(all_results(convert(problem, dtype, device), queries), expected, tolerance)
 
 
-def assert_matches_reference(problem, dtype=torch.float32, device=None):
+def assert_matches_reference(problem, dtype=torch.float32, device=None, queries=BASIC_QUERIES):
     with backend("reference"):
-        expected = all_results(problem)
-    assert_matches(problem, expected, dtype, device)
+        expected = all_results(problem, queries)
+    assert_matches(problem, expected, dtype, device, queries)

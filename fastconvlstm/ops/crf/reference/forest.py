@@ -1,0 +1,142 @@
+"""A problem cut into levels of equal depth, and the upward pass over them."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastconvlstm.ops.crf import lowering
+from fastconvlstm.ops.crf.checks import check_indices, node_depths, read_parents
+from fastconvlstm.ops.crf.problem import Problem
+
+
+class Level(NamedTuple):
+    """The nodes at one depth."""
+
+    tables: Tensor  # Broadcasts to (batch, nodes, labels, labels).
+    linked: Tensor  # (batch, nodes): does a message go to the parent?
+    parents: Tensor  # (nodes,): positions in the level above.
+
+    def pair_scores(self, beliefs: Tensor) -> Tensor:
+        """By parent's and child's label. A node without an edge sees a table of zeros."""
+        return torch.where(self.linked[..., None, None], self.tables, 0) + beliefs[..., None, :]
+
+
+class Forest:
+    """A problem cut into levels. Per-sample trees become one forest in a batch of one.
+
+    Attributes:
+        scores: (batch, nodes, labels), with the start and end scores, less each node's largest.
+        offsets: (batch,), the sum of what was subtracted.
+        present, has_edge, roots: (batch, nodes), bool.
+    """
+
+    def __init__(self, problem: Problem) -> None:
+        if torch.jit.is_tracing():
+            raise RuntimeError(
+                "a CRF cannot be traced, since a trace would fix its nodes for good; "
+                "use torch.compile, torch.export or torch.onnx.export(dynamo=True)"
+            )
+        batch, nodes, size = problem.emissions.shape
+        self.shape = (batch, nodes)
+        device = problem.emissions.device
+        dtype = torch.float32 if device.type == "mps" else torch.float64
+
+        # The levels of a chain ignore its mask, so that torch.vmap can map over masks.
+        is_chain = problem.parents is None
+        parents = read_parents(problem)
+        if parents is None:
+            depths = torch.arange(nodes, device=device)
+            parents = depths + 1 if problem.reverse else depths - 1
+            depths = depths.flip(0) if problem.reverse else depths
+        else:
+            depths = node_depths(parents)
+        check_indices(problem)
+
+        self.present = present = lowering.present_nodes(problem)
+        self.has_edge = linked = lowering.linked_nodes(problem)
+        self.roots = present & ~linked
+
+        problem = lowering.apply_constraints(problem)._replace(
+            emissions=problem.emissions.to(dtype)
+        )
+        scores = lowering.add_end_scores(problem).emissions
+        if problem.start is not None:
+            scores = scores + torch.where(self.roots[..., None], problem.start.to(dtype), 0)
+        if problem.num_labels is not None:
+            is_past_count = torch.arange(size, device=device) >= problem.num_labels[:, None]
+            scores = scores.masked_fill(is_past_count, -math.inf)
+        self.scores, offsets = _centre(scores.masked_fill(~present[..., None], 0))
+        self.offsets = offsets.sum(1)
+
+        problem = problem._replace(transitions=problem.transitions.to(dtype))
+        tables = lowering.gather_tables(problem).transitions
+        if is_chain and problem.mask is not None:  # A hole passes its parent's label on.
+            copy_label = torch.eye(size, dtype=dtype, device=device).log()
+            tables = torch.where(present[..., None, None], tables, copy_label)
+            linked = lowering.follows_present(present, problem.reverse)
+
+        self.own_trees = parents.dim() == 2
+        if self.own_trees:
+            parents = (parents + nodes * torch.arange(batch, device=device)[:, None]).flatten()
+            depths = depths.flatten()
+            if tables.dim() > 2:
+                tables = tables.expand(batch, nodes, size, size).flatten(0, 1)
+
+        self.depths = depths
+        self.order = depths.argsort(stable=True)
+        self.positions = self.order.argsort()
+        widths = depths.bincount(minlength=1)
+        firsts = widths.cumsum(0) - widths
+        parents = torch.where(depths > 0, parents, 0)
+        parents = (self.positions[parents] - firsts[depths - 1])[self.order]
+        self.widths = widths.tolist()
+        by_level = [tables] * len(self.widths)
+        if tables.dim() > 2:
+            by_level = list(tables[..., self.order, :, :].split(self.widths, -3))
+        parts = by_level, self.cut(linked), parents.split(self.widths)
+        self.levels = [Level(*level) for level in zip(*parts, strict=True)]
+
+    def cut(self, by_node: Tensor) -> list[Tensor]:
+        """Cuts a tensor of shape (batch, nodes, ...) into one per level."""
+        if self.own_trees:
+            by_node = by_node.flatten(0, 1)[None]
+        return list(by_node[:, self.order].split(self.widths, 1))
+
+    def join(self, by_level: list[Tensor]) -> Tensor:
+        """Puts one tensor per level back in the shape (batch, nodes, ...)."""
+        joined = torch.cat(by_level, 1)[:, self.positions]
+        return joined.reshape(*self.shape, *joined.shape[2:])
+
+    def upward(
+        self, reduce: Callable[[Tensor], Tensor], scores: Tensor
+    ) -> tuple[list[Tensor], Tensor]:
+        """Sum-product or max-product, as `reduce` says, from the leaves to the roots.
+
+        Returns:
+            For each level, the score of each subtree by its parent's and its own label, up to a
+            constant; and each sample's total, without `offsets`.
+        """
+        beliefs = self.cut(scores)
+        pairs, shares = [], []
+        for depth in reversed(range(len(self.levels))):
+            level = self.levels[depth]
+            belief, offset = _centre(beliefs[depth])
+            pairs.append(level.pair_scores(belief))
+            messages = reduce(pairs[-1])
+            # Without an edge all of a node's messages are equal, and go into the total.
+            shares.append(offset + messages[..., 0].masked_fill(level.linked, 0))
+            if depth > 0:
+                messages = messages.masked_fill(~level.linked[..., None], 0)
+                beliefs[depth - 1] = beliefs[depth - 1].index_add(1, level.parents, messages)
+        counted = self.join([level.linked for level in self.levels]) | self.present
+        totals = self.join(shares[::-1]).masked_fill(~counted, 0).sum(1)
+        return pairs[::-1], totals.masked_fill(totals == -math.inf, -math.inf)  # Stops gradients.
+
+
+def _centre(scores: Tensor) -> tuple[Tensor, Tensor]:
+    """Subtracts each row's largest score, so that a huge one cannot swallow what is added next."""
+    largest = scores.detach().amax(-1).nan_to_num(0, 0, 0)
+    return scores - largest[..., None], largest
