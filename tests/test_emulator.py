@@ -91,6 +91,29 @@ def test_faults(arguments, message):
         run_on([90], run_reverse, *arguments)
 
 
+@triton.jit
+def relay(values, turn, ORDER: tl.constexpr):
+    """Each program doubles what the one before it left."""
+    index = tl.arange(0, 128)
+    while tl.atomic_add(turn, 0, sem="acquire") < tl.program_id(0):
+        pass
+    tl.store(values + index, 2 * tl.load(values + index))
+    tl.debug_barrier()
+    tl.atomic_add(turn, 1, sem=ORDER)
+
+
+def run_relay(order):
+    values = torch.ones(128)
+    relay[(3,)](values, torch.zeros(1, dtype=torch.int32), order)
+    return values.unique().tolist()
+
+
+def test_only_a_release_and_an_acquire_order_programs():
+    assert run_on([90], run_relay, "release") == [[8]]
+    with pytest.raises(Fault, match="a race in global memory"):
+        run_on([90], run_relay, "relaxed")
+
+
 def run_ptx(body):
     from tests.emulator import memory, ptx, scheduler
 

@@ -3,7 +3,8 @@
 Each byte remembers the *stamp* of its last read, write and atomic update: the program, the number
 of barriers that the program had passed, and the warp. Two accesses are concurrent if they come from
 different programs, or from different warps between the same two barriers. So a race is found
-whichever order the warps happen to run in.
+whichever order the warps happen to run in. A release and an acquire of one address order two
+programs, which is tracked with vector clocks.
 """
 
 from collections import defaultdict
@@ -33,6 +34,18 @@ class Memory:
         self.starts = np.cumsum([0, *(-(-self.highs // 16) * 16)])
         self.bytes = np.full(self.starts[-1], 0xFF, "u1")  # NaN in every float type.
         self.stamps = defaultdict(lambda: np.zeros(len(self.bytes), "i8"))
+        # A clock maps each program to its stamp at its latest release that is known.
+        self.released = defaultdict(dict)  # By address.
+        self.acquired = defaultdict(dict)  # By program.
+
+    def release(self, stamp, address):
+        self.released[address] = _join(
+            self.released[address], self.acquired[stamp // PROGRAM], {stamp // PROGRAM: stamp}
+        )
+
+    def acquire(self, stamp, address):
+        program = stamp // PROGRAM
+        self.acquired[program] = _join(self.acquired[program], self.released[address])
 
     def region(self, index):
         return self.bytes[self.starts[index] :][self.lows[index] : self.highs[index]]
@@ -65,13 +78,27 @@ class Memory:
     def _record(self, kind, rows, stamps):
         size = stamps.shape[1]
         for other in self.stamps.keys() & _CONFLICTS[kind]:
-            if _are_concurrent(self.stamps[other].reshape(-1, size)[rows], stamps).any():
+            earlier = self.stamps[other].reshape(-1, size)[rows]
+            suspects = _are_concurrent(earlier, stamps)
+            pairs = set(zip(earlier[suspects].tolist(), stamps[suspects].tolist(), strict=True))
+            if not all(self._was_released(*pair) for pair in pairs):
                 raise Fault(f"a race in {self.name} memory: {kind} after {other}")
         table = self.stamps[kind].reshape(-1, size)
         table[rows] = _merge(table[rows], stamps)
         # Where several threads share an address, the assignment kept only one of their stamps.
         lost = _are_concurrent(table[rows], stamps).any(1)
         table[rows[lost]] = _merge(table[rows[lost]], stamps[lost])
+
+    def _was_released(self, earlier, later):
+        clock = self.acquired[later // PROGRAM]
+        if earlier == _MANY_PROGRAMS:  # Which ones is forgotten, so any acquire has to do.
+            return bool(clock)
+        release = clock.get(earlier // PROGRAM, 0)
+        return earlier == release or earlier // BARRIER < release // BARRIER
+
+
+def _join(*clocks):
+    return {key: max(clock.get(key, 0) for clock in clocks) for key in set().union(*clocks)}
 
 
 def _are_concurrent(earlier, later):

@@ -37,7 +37,9 @@ def run_launch(code, grid, warps, shared_bytes, arguments, global_memory):
     parameters = dict.fromkeys(code.parameters, 0)
     parameters.update(zip(code.parameters, arguments, strict=False))
     programs, size = range(math.prod(grid)), warps * WARP
-    at_once = THREADS_AT_ONCE // size
+    # Programs that may wait for earlier ones run one after another.
+    may_wait = any(transfers.ORDERING.intersection(each.modifiers) for each in code.instructions)
+    at_once = 1 if may_wait else THREADS_AT_ONCE // size
     with np.errstate(all="ignore"):
         for first in programs[::at_once]:
             some = programs[first : first + at_once]

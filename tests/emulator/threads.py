@@ -62,13 +62,13 @@ class Threads:
         in_own_region = addresses & 0xFFFFFFFF | self.slot[chosen] << REGION_SHIFT
         return self.shared_memory, self.stamps[chosen], in_own_region
 
-    def load(self, is_shared, chosen, addresses, size):
+    def load(self, is_shared, chosen, addresses, size, kind="read"):
         memory, *where = self.locate(is_shared, chosen, addresses)
-        return memory.load(*where, size)
+        return memory.load(*where, size, kind)
 
-    def store(self, is_shared, chosen, addresses, values):
+    def store(self, is_shared, chosen, addresses, values, kind="write"):
         memory, *where = self.locate(is_shared, chosen, addresses)
-        memory.store(*where, np.ascontiguousarray(values).view("u1"))
+        memory.store(*where, np.ascontiguousarray(values).view("u1"), kind)
 
 
 class InFlight:

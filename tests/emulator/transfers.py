@@ -5,6 +5,7 @@ import numpy as np
 from tests.emulator import ptx
 from tests.emulator.threads import WARP
 
+ORDERING = {"acquire", "release", "acq_rel"}
 _REDUCTIONS = {
     "add": np.add,
     "min": np.minimum,
@@ -18,6 +19,20 @@ _REDUCTIONS = {
 def _is_shared(instruction):
     (space,) = {"shared", "global"} & set(instruction.modifiers)
     return space == "shared"
+
+
+def _synchronize(threads, instruction, address):
+    """Applies the instruction's memory order, and tells whether its access is atomic."""
+    modifiers, chosen = set(instruction.modifiers), threads.chosen()
+    if modifiers & ORDERING:
+        addresses = threads.address(address)[chosen]
+        memory, stamps, addresses = threads.locate(_is_shared(instruction), chosen, addresses)
+        for where in set(zip(stamps.tolist(), addresses.tolist(), strict=True)):
+            if modifiers & {"acquire", "acq_rel"}:
+                memory.acquire(*where)
+            if modifiers & {"release", "acq_rel"}:
+                memory.release(*where)
+    return bool(modifiers & {"relaxed", "volatile", *ORDERING})
 
 
 def _stored_type(instruction):
@@ -39,7 +54,9 @@ def load(threads, instruction):
     if "param" in instruction.modifiers:
         return threads.write(targets, threads.read(address, type), type)
     size = len(targets) * ptx.DTYPES[type].itemsize
-    loaded = threads.load(_is_shared(instruction), chosen, threads.address(address)[chosen], size)
+    kind = "atomic" if _synchronize(threads, instruction, address) else "read"
+    addresses = threads.address(address)[chosen]
+    loaded = threads.load(_is_shared(instruction), chosen, addresses, size, kind)
     _write_chosen(threads, targets, chosen, loaded.view(ptx.DTYPES[type]), type)
 
 
@@ -47,7 +64,8 @@ def store(threads, instruction):
     address, sources = map(ptx.as_vector, instruction.operands[:2])
     type, chosen = _stored_type(instruction), threads.chosen()
     values = np.stack([threads.read(source, type)[chosen] for source in sources], 1)
-    threads.store(_is_shared(instruction), chosen, threads.address(address)[chosen], values)
+    kind = "atomic" if _synchronize(threads, instruction, address) else "write"
+    threads.store(_is_shared(instruction), chosen, threads.address(address)[chosen], values, kind)
 
 
 def update_atomically(threads, instruction):
@@ -58,6 +76,7 @@ def update_atomically(threads, instruction):
     chosen = threads.chosen()
     values = np.stack([threads.read(source, type)[chosen] for source in sources], 1)
     found = np.empty_like(values)
+    _synchronize(threads, instruction, address)
     addresses = threads.address(address)[chosen]
     memory, stamps, addresses = threads.locate(_is_shared(instruction), chosen, addresses)
     for index in range(len(chosen)):
