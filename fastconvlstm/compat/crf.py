@@ -117,6 +117,9 @@ class CRF(nn.Module):
                 )
 
     def _problem(self, emissions: Tensor, mask: Tensor | None) -> Problem:
+        # pytorch-crf's arithmetic takes integer scores and float masks.
+        if not (emissions.is_floating_point() or emissions.is_complex()):
+            emissions = emissions.to(self.transitions.dtype)
         if mask is not None and mask.is_floating_point():
             mask = mask.bool()
         if not self.batch_first:

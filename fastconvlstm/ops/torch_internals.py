@@ -4,8 +4,9 @@ Where a torch lacks one, a slower public route stands in. Where there is none, t
 and names the API.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -119,3 +120,16 @@ def has_hooks(module: nn.Module) -> bool:
     """True if calling `module` may do more than run its `forward`."""
     kinds = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
     return any(getattr(module, kind, True) for kind in kinds)
+
+
+@contextlib.contextmanager
+def autograd_inside_op() -> Iterator[None]:
+    """Lets an op's implementation use autograd, which the dispatcher switches off around it."""
+    set_excluded, keys = _find("_C._SetExcludeDispatchKeyGuard"), _find("_C.DispatchKey")
+    with set_excluded(keys.AutogradFunctionality, False), set_excluded(keys.ADInplaceOrView, False):
+        yield
+
+
+def scan(step: Callable[[Any, Any], Any], carry: Any, inputs: Any) -> Any:
+    """A loop over the first axis of `inputs` that exports to ONNX's Scan."""
+    return _find("_higher_order_ops.scan")(step, carry, inputs)

@@ -69,6 +69,40 @@ def test_holes_and_left_padding_give_the_packed_chain(live, device):
     assert ours.decode(emissions, mask) == original.decode(packed[0])
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64, torch.int64])
+def test_emissions_are_promoted_as_in_pytorch_crf(dtype):
+    emissions, tags = (3 * torch.randn(6, 3, 4)).to(dtype), torch.randint(4, (6, 3)).int()
+    ours, original = both()
+    torch.testing.assert_close(ours(emissions, tags), original(emissions, tags))
+    assert ours.decode(emissions) == original.decode(emissions)
+
+
+@pytest.mark.parametrize("batch_first", [False, True])
+def test_one_graph_serves_masked_chains_of_every_length(batch_first):
+    def inputs(*shape):
+        return (
+            torch.randn(*shape, 4),
+            torch.randint(4, shape),
+            torch.rand(shape) < 0.7,
+            "token_mean",
+        )
+
+    crf, _ = both(batch_first)
+    sizes = {0: torch.export.Dim("first"), 1: torch.export.Dim("second")}
+    exported = torch.export.export(crf, inputs(5, 3), dynamic_shapes=(*[sizes] * 3, None)).module()
+    torch.compiler.reset()
+    compiled, decode = (
+        torch.compile(each, fullgraph=True, dynamic=True, backend="aot_eager")
+        for each in (crf, crf.decode_padded)
+    )
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        for shape in ((6, 3), (9, 5), (2, 17)):
+            emissions, _, mask, _ = arguments = inputs(*shape)
+            for other in (compiled, exported):
+                assert_same(*(with_gradients(each(*arguments), crf) for each in (other, crf)))
+            assert decode(emissions, mask).equal(crf.decode_padded(emissions, mask))
+
+
 def test_an_empty_chain_is_certain_and_has_no_tags():
     crf, mask = CRF(4), torch.zeros(3, 1, dtype=torch.bool)
     emissions, tags = torch.randn(3, 1, 4), torch.zeros(3, 1, dtype=torch.int64)

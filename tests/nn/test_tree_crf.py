@@ -40,7 +40,7 @@ def test_the_methods_are_the_functions_on_its_parameters(device):
     limited[:, 0, 2:] = limited[:, 3, 1:] = -math.inf
     emissions[:, 3, 1:] = math.nan
     arguments = limited, crf.transitions.masked_fill(~allowed.to(device), -math.inf), PARENTS
-    for name in ("log_partition", "marginals", "decode"):
+    for name in ("log_partition", "marginals", "pair_marginals", "entropy", "decode"):
         expected = getattr(functional, f"tree_crf_{name}")(*arguments, start=crf.start, mask=mask)
         torch.testing.assert_close(getattr(crf, name)(emissions, mask=mask), expected)
     loss = crf(emissions, labels, mask=mask, reduction="sum")
@@ -76,6 +76,50 @@ def test_copies_and_checkpoints_agree():
         assert other.marginals(emissions).equal(crf.marginals(emissions))
 
 
+def test_reset_parameters_restores_what_the_meta_device_lost():
+    def build():
+        return TreeCRF([2, 2, 1, 2], PARENTS, allowed=[[True, False], [True, True]])
+
+    with torch.device("meta"):
+        crf = build()
+    crf.to_empty(device="cpu").reset_parameters()
+    torch.testing.assert_close(crf.state_dict(), build().state_dict())
+
+
+def test_constraints_without_values_are_never_made_up():
+    with torch.device("meta"):
+        crf = TreeCRF(2, allowed=torch.ones(2, 2, dtype=torch.bool))
+    with pytest.raises(ValueError, match=r"allowed: .*meta device"):
+        crf.to_empty(device="cpu").reset_parameters()
+
+
+@pytest.mark.parametrize("assign", [False, True])
+def test_constraints_set_later_load_into_the_same_constructor(assign):
+    trained, loaded = (torch.nn.Sequential(TreeCRF(2, PARENTS)) for _ in range(2))
+    randomised(trained)[0].allowed = torch.rand(4, 2, 2) < 0.7
+    loaded.load_state_dict(trained.state_dict(), assign=assign)
+    torch.testing.assert_close(loaded.state_dict(), trained.state_dict())
+
+
+def test_a_checkpoint_without_constraints_leaves_those_of_the_constructor():
+    allowed, state = torch.eye(2, dtype=torch.bool), randomised(TreeCRF(2)).state_dict()
+    crf = TreeCRF(2, allowed=allowed, device="meta").to_empty(device="cpu")
+    crf.load_state_dict(state)
+    assert "allowed" not in state
+    torch.testing.assert_close(crf.state_dict(), state | {"allowed": allowed})
+
+
+def test_edge_types_pick_the_tables_and_their_constraints():
+    allowed, types = torch.rand(5, 3, 3) < 0.8, torch.tensor([4, 0, 1, 4])
+    typed = randomised(TreeCRF(3, PARENTS, num_edge_types=5, allowed=allowed))
+    per_edge = TreeCRF(3, PARENTS, allowed=allowed[types])
+    scores = {"transitions": typed.transitions[types], "start": typed.start.expand(4, 3)}
+    per_edge.load_state_dict(scores, strict=False)
+    emissions = torch.randn(2, 4, 3)
+    found = typed.pair_marginals(emissions, edge_types=types)
+    torch.testing.assert_close(found, per_edge.pair_marginals(emissions))
+
+
 def test_it_compiles_and_exports_whole():
     crf = randomised(TreeCRF([2, 3, 3, 1], PARENTS))
     inputs = torch.randn(5, 4, 3), torch.zeros(5, 4, dtype=torch.int64)
@@ -103,6 +147,11 @@ def test_it_compiles_and_exports_whole():
         (lambda: TreeCRF(2, shared_transitions=False), "shared_transitions: expected True"),
         (lambda: TreeCRF(2, allowed=torch.ones(2, 2)), "allowed: expected dtype"),
         (lambda: TreeCRF(2, allowed=torch.ones(3, 2, 2).bool()), "allowed: expected shape"),
+        (lambda: setattr(TreeCRF(2), "allowed", torch.ones(2).bool()), "allowed: expected shape"),
+        (lambda: TreeCRF(2, PARENTS, shared_transitions=False, num_edge_types=2), "shared_trans"),
+        (lambda: TreeCRF(2, torch.tensor([-1], device="meta")), "parents: .*meta"),
+        (lambda: TreeCRF(2, [-1], num_edge_types=2).decode(torch.zeros(1, 1, 2)), "edge_types"),
+        (lambda: TreeCRF(2, [-1]).decode(torch.zeros(1, 1, 2), edge_types=[0]), "edge_types"),
         (lambda: TreeCRF(2).decode(torch.zeros(1, 4, 2)), "parents: expected a tree"),
         (lambda: TreeCRF(2, PARENTS).decode(torch.zeros(1, 4, 3)), r"emissions: .*nodes, 2\)"),
         (lambda: TreeCRF(2, PARENTS).decode(torch.zeros(1, 5, 2)), "emissions: .*4 nodes"),

@@ -94,10 +94,7 @@ def _check_combination(problem: Problem) -> None:
 
 
 def refuse(name: str, values: Tensor, wrong: Tensor, expected: str) -> None:
-    found = wrong
-    while torch._C._functorch.is_functorch_wrapped_tensor(found):  # vmap hides values.
-        found = torch._C._functorch.get_unwrapped(found)
-    if found.any():
+    if torch.func.debug_unwrap(wrong).any():  # Under vmap, only this shows the values.
         index = wrong.nonzero()[0].tolist()
         raise ValueError(f"{name}: expected {expected}, got {int(values[tuple(index)])} at {index}")
 

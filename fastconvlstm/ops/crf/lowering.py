@@ -58,6 +58,17 @@ def add_end_scores(problem: Problem) -> Problem:
     return problem._replace(emissions=emissions, end=None)
 
 
+def node_scores(problem: Problem, roots: Tensor) -> Tensor:
+    """All that a label scores apart from its edges, or 0 at an absent node."""
+    scores = add_end_scores(problem).emissions
+    if problem.start is not None:
+        scores = scores + torch.where(roots[..., None], problem.start, 0)
+    if problem.num_labels is not None:
+        label = torch.arange(scores.shape[2], device=scores.device)
+        scores = scores.masked_fill(label >= problem.num_labels[:, None], -math.inf)
+    return scores if problem.mask is None else scores.masked_fill(~problem.mask[..., None], 0)
+
+
 def chain_as_tree(problem: Problem) -> Problem:
     """Gives a chain explicit parents, which skip the holes in its mask."""
     if problem.parents is not None:
@@ -103,14 +114,3 @@ def reduce_losses(losses: Tensor, reduction: str) -> Tensor:
     if reduction == "none":
         return losses
     return losses.sum() / torch.sym_max(losses.shape[0], 1) if reduction == "mean" else losses.sum()
-
-
-def lower(problem: Problem, features: frozenset[str]) -> Problem:
-    """Rewrites all but `features`. Label sets stay, since they take two calls."""
-    if "constraints" not in features:
-        problem = apply_constraints(problem)
-    if "chain" not in features:
-        problem = chain_as_tree(problem)
-    if "edge_types" not in features:
-        problem = gather_tables(problem)
-    return problem

@@ -1,188 +1,55 @@
-"""Each pass allocates its results, has a back end fill them, and explains a refusal.
+"""Has a back end fill a call's results or gradients, and explains a refusal.
 
-A pass takes a problem that has been checked, and tensors that are dense. Where the back end lacks
-a kernel, the pass calls the reference.
+Where the back end lacks a kernel, the reference fills them.
 """
 
-import functools
-import importlib
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, cast
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from fastconvlstm.ops.arguments import check_choice
-from fastconvlstm.ops.crf import reference
 from fastconvlstm.ops.crf.checks import check_values
-from fastconvlstm.ops.crf.legacy import Adapted
-from fastconvlstm.ops.crf.problem import Backend, Gradients, Problem
-
-
-class Query(NamedTuple):
-    """A result that has gradients. Only `VALUE` has an option, its reduction."""
-
-    op_name: str
-    kernel: str
-    backward_kernel: str
-    reference: Callable[..., Tensor]
-    axes: tuple[int, ...]  # Of the emissions, whose sizes make the result's shape.
-
-
-VALUE = Query("tree_crf", "forward", "backward", reference.value, (0,))
-MARGINALS = Query(
-    "tree_crf_marginals", "marginals", "marginals_backward", reference.marginals, (0, 1, 2)
-)
-PAIR_MARGINALS = Query(
-    "tree_crf_pair_marginals",
-    "pair_marginals",
-    "pair_marginals_backward",
-    reference.pair_marginals,
-    (0, 1, 2, 2),
-)
-ENTROPY = Query("tree_crf_entropy", "entropy", "entropy_backward", reference.entropy, (0,))
-QUERIES = (VALUE, MARGINALS, PAIR_MARGINALS, ENTROPY)
-
-
-@functools.cache
-def load_backend(name: str) -> Backend:
-    check_choice("backend", name, ("cpu", "triton"))
-    # Imported on first use, since triton is slow to load and may be absent.
-    module = importlib.import_module(f"{__package__}.{name}")
-    return cast(Backend, module if hasattr(module, "FEATURES") else Adapted(module))
+from fastconvlstm.ops.crf.problem import Gradients, Problem
+from fastconvlstm.ops.crf.route import load_backend
+from fastconvlstm.ops.routes import Route, record, warn_slow
+from fastconvlstm.ops.torch_internals import autograd_inside_op, no_autocast
 
 
 def has_kernel(backend: str, kernel: str) -> bool:
     return hasattr(load_backend(backend), kernel)
 
 
-def make_dense(tensors: Iterable[Any]) -> list[Any]:
-    """With their values in order in aligned memory, which nearly every tensor already has."""
-    return [
-        x
-        if not isinstance(x, Tensor)
-        or (x.is_contiguous() and not (x.is_neg() or x.data_ptr() % x.itemsize))
-        else x.clone(memory_format=torch.contiguous_format)
-        for x in tensors
-    ]
-
-
-def _run(backend: str, kernel: str, problem: Problem, *others: Any) -> bool:
-    """Returns False if there are no samples or no nodes, and so nothing was filled."""
-    if problem.emissions.numel() == 0:
-        check_values(problem)
+def run_kernel(backend: str, kernel: str, problem: Problem, *arguments: Any) -> bool:
+    """Returns False, having filled nothing, if the reference has to do the work."""
+    function = getattr(load_backend(backend), kernel, None)
+    if function is None:
+        cause = f"the {backend} back end has no {kernel} kernel"
+        pass_name = "backward" if kernel.endswith("backward") else "forward"
+        record(Route("tree_crf", pass_name, "reference", "plain PyTorch", None, cause))
+        warn_slow("tree_crf", f"{cause}, so plain PyTorch does its work")
         return False
-    if not getattr(load_backend(backend), kernel)(problem, *others):
+    if problem.emissions.numel() == 0:
+        return False
+    if not function(problem, *arguments):
         check_values(problem)
         raise RuntimeError("a tensor of indices changed while a kernel was reading it")
     return True
 
 
-def result_shape(query: Query, problem: Problem, reduction: str = "none") -> list[int]:
-    shape = problem.emissions.shape
-    return [shape[axis] for axis in query.axes] if reduction == "none" else []
+def fill(buffers: Sequence[Tensor], values: Sequence[Tensor]) -> None:
+    for buffer, value in zip(buffers, values, strict=True):
+        buffer.copy_(value.detach())
 
 
-def saved_size(query: Query, problem: Problem, backend: str) -> int:
-    if not has_kernel(backend, query.backward_kernel):
-        return 0
-    return load_backend(backend).saved_size(problem, query.kernel)
-
-
-def allocate_result(
-    query: Query, problem: Problem, backend: str, save: bool, *options: str
-) -> tuple[Tensor, Tensor | None]:
-    size = saved_size(query, problem, backend) if save else 0
-    saved = problem.emissions.new_empty(size) if save else None
-    return problem.emissions.new_empty(result_shape(query, problem, *options)), saved
-
-
-def forward(
-    query: Query, problem: Problem, backend: str, save: bool, *options: str
-) -> tuple[Tensor, Tensor | None]:
-    result, saved = allocate_result(query, problem, backend, save, *options)
-    kept = saved if has_kernel(backend, query.backward_kernel) else None
-    if not has_kernel(backend, query.kernel):
-        with torch.no_grad():
-            result.copy_(query.reference(problem))
-    elif not _run(backend, query.kernel, problem, result, kept, *_are_means(options)):
-        result.zero_()
-    return result, saved
-
-
-def _are_means(reductions: Sequence[str]) -> list[bool]:
-    return [reduction == "mean" for reduction in reductions]
-
-
-def allocate_like(scores: Tensor) -> Tensor:
-    return torch.empty_like(scores, memory_format=torch.contiguous_format)
-
-
-def allocate_gradients(problem: Problem, wanted: Sequence[bool]) -> Gradients:
-    emissions, transitions, start, end = problem[:4]
-    if len(wanted) != 4:
-        raise ValueError(f"wanted: expected a flag for each of the 4 scores, got {len(wanted)}")
-    return Gradients(
-        allocate_like(emissions),
-        allocate_like(transitions) if wanted[1] else None,
-        allocate_like(start) if wanted[2] and start is not None else None,
-        allocate_like(end) if wanted[3] and end is not None else None,
-    )
-
-
-def backward(
-    query: Query,
-    problem: Problem,
-    backend: str,
-    saved: Tensor,
-    grad: Tensor,
-    wanted: Sequence[bool],
-    *options: str,
-) -> Gradients:
-    gradients = allocate_gradients(problem, wanted)
-    filled = {name: x for name, x in gradients._asdict().items() if x is not None}
-    if not has_kernel(backend, query.backward_kernel):
-        # Inside an op, autograd is switched off and torch.func is not.
-        _, pull_back = torch.func.vjp(  # type: ignore[misc]
-            lambda scores: query.reference(problem._replace(**scores)),
-            {name: getattr(problem, name) for name in filled},
-        )
-        for name, found in pull_back(grad)[0].items():
-            filled[name].copy_(found)
-    elif not _run(
-        backend, query.backward_kernel, problem, saved, grad, *_are_means(options), gradients
-    ):
-        for gradient in filled.values():
-            gradient.zero_()
-    return gradients
-
-
-def allocate_labels(problem: Problem, *draws: int) -> Tensor:
-    batch, nodes, _ = problem.emissions.shape
-    return problem.emissions.new_empty((batch, *draws, nodes), dtype=torch.int64)
-
-
-def decode(problem: Problem, backend: str) -> Tensor:
-    labels = allocate_labels(problem)
-    _run(backend, "decode", problem, labels)
-    return labels
-
-
-def sample(problem: Problem, backend: str, noise: Tensor) -> Tensor:
-    if not has_kernel(backend, "sample"):
-        return reference.sample(problem, noise)
-    labels = allocate_labels(problem, noise.shape[1])
-    _run(backend, "sample", problem, noise, labels)
-    return labels
-
-
-def allocate_topk(problem: Problem, k: int) -> tuple[Tensor, Tensor]:
-    return problem.emissions.new_empty(problem.emissions.shape[0], k), allocate_labels(problem, k)
-
-
-def topk(problem: Problem, backend: str, k: int) -> tuple[Tensor, Tensor]:
-    if not has_kernel(backend, "topk") or problem.emissions.numel() == 0:
-        return reference.topk(problem, k)
-    scores, labels = allocate_topk(problem, k)
-    _run(backend, "topk", problem, scores, labels)
-    return scores, labels
+def fill_gradients(
+    reference: Callable[[Problem], Tensor], problem: Problem, grad: Tensor, gradients: Gradients
+) -> None:
+    buffers = {name: each for name, each in gradients._asdict().items() if each is not None}
+    with autograd_inside_op(), torch.enable_grad(), no_autocast():
+        scores: dict[str, Any] = {
+            name: getattr(problem, name).detach().requires_grad_() for name in buffers
+        }
+        result = reference(problem._replace(**scores))
+        found = torch.autograd.grad(result, list(scores.values()), grad, materialize_grads=True)
+    fill(list(buffers.values()), found)

@@ -6,7 +6,7 @@ from torch import Tensor
 
 UNKNOWN_LABEL = -100
 
-# What `lowering.py` can rewrite in plainer terms, for a back end that does not take it as it is.
+# What a back end may leave to `lowering.py`, which rewrites it in plainer terms.
 ALL_FEATURES = frozenset(("chain", "constraints", "edge_types", "label_sets"))
 
 

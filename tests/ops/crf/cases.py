@@ -6,7 +6,7 @@ import random
 import torch
 
 from fastconvlstm import backend, functional
-from fastconvlstm.ops.crf import inputs, op, scoring
+from fastconvlstm.ops.crf import inputs, op, route, scoring
 
 SCORES = ("emissions", "transitions", "start", "end")
 BASIC_QUERIES = ("loss", "log-partition", "marginals", "decoded")
@@ -183,7 +183,8 @@ def _top_k(problem):
 
 
 def _samples(problem):
-    return {"samples": op.draw(as_problem(without_labels(problem)), sampling_noise(problem))}
+    call = route.choose_route(as_problem(without_labels(problem)))
+    return {"samples": op.draw(call, sampling_noise(problem))}
 
 
 _QUERIES = {

@@ -8,6 +8,7 @@ import torch
 
 from fastconvlstm import functional
 from tests.ops.crf.cases import (
+    ALL_QUERIES,
     all_results,
     assert_matches_reference,
     assert_results_close,
@@ -110,6 +111,27 @@ def test_nan_stays_in_its_sample(poison, batch, run):
     assert (got["decoded"][-1] == -1).all()
 
 
+@pytest.mark.parametrize("poison", [math.nan, math.inf, -math.inf])
+def test_a_sample_without_a_distribution_gives_no_labellings(poison, device):
+    problem = without_labels(convert(chain(2), torch.float32, device))
+    problem["emissions"][1, 1] = poison
+    scores, best = functional.tree_crf_topk(**problem, k=2)
+    for labels in (best, functional.tree_crf_sample(**problem, num_samples=2)):
+        assert (labels[0] >= 0).all()
+        assert (labels[1] == -1).all()
+    pairs, entropy = (
+        functional.tree_crf_pair_marginals(**problem),
+        functional.tree_crf_entropy(**problem),
+    )
+    assert all(each[0].isfinite().all() for each in (scores, pairs, entropy))
+    if poison == -math.inf:
+        assert (scores[1] == -math.inf).all()
+        assert (pairs[1] == 0).all()
+        assert entropy[1] == 0
+    else:
+        assert all(each.isnan().all() for each in (scores[1], pairs[1, 1:], entropy[1]))
+
+
 @each_layout
 def test_nan_in_a_table_shows(batch, run):
     problem = chain(batch)
@@ -130,6 +152,23 @@ def test_one_huge_score_swallows_nothing(name, batch, run):
     assert (got["loss"] >= 0).all()
     for result in ("loss", "marginals"):
         torch.testing.assert_close(got[result], expected[result].float(), rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("node", [0, 1])
+@pytest.mark.parametrize("huge", [-1e20, 1e20])
+@each_layout
+def test_marginals_survive_when_a_node_has_only_a_huge_score_left(node, huge, batch, run):
+    def with_only_label_0(score):
+        torch.manual_seed(0)
+        problem = chain(batch, nodes=2, size=2) | {"start": None}
+        problem["transitions"][1] += 120
+        problem["emissions"][:, node] = torch.tensor([score, -math.inf])
+        return run(problem)
+
+    got, expected = with_only_label_0(huge), with_only_label_0(0)
+    torch.testing.assert_close(got["log-partition"], torch.full((batch,), huge))
+    for name in ("marginals", "log-partition by emissions", "log-partition by transitions"):
+        torch.testing.assert_close(got[name], expected[name], rtol=0, atol=1e-4)
 
 
 @pytest.mark.parametrize("low", [-1e4, -1e30, torch.finfo(torch.float32).min])
@@ -168,12 +207,17 @@ def test_an_unknown_label_is_summed_out(device):
 
 
 @pytest.mark.parametrize("shape", [(0, 3), (2, 0), (0, 0)])
-@pytest.mark.parametrize("own_trees", [False, True])
-def test_empty_input(shape, own_trees, device):
+@pytest.mark.parametrize("trees", ["one", "one each", "chains"])
+def test_empty_input(shape, trees, device):
     problem = convert(chain(*shape), device=device)
-    if own_trees:
+    if trees == "one each":
         problem["parents"] = problem["parents"].expand(shape)
-    results = all_results(problem)
+    if trees == "chains":
+        mask = torch.ones(shape, dtype=torch.bool, device=device)
+        problem |= {"parents": None, "end": problem["start"], "mask": mask}
+    results = all_results(problem, ALL_QUERIES)
+    assert results.pop("top-k scores").tolist() == [[0] + [-math.inf] * 4] * shape[0]
+    del results["top-k rescored"]
     assert results["marginals"].shape == (*shape, 3)
     assert results["decoded"].shape == shape
     assert all((result == 0).all() for result in results.values())
@@ -245,6 +289,14 @@ def tensor(*rows):
         ({"parents": tensor([-1, 0, 0], [-2, 0, 2**40])}, r"parents: .* got -2 at \[1, 0\]"),
         ({"parents": tensor(-1, 0)}, r"parents: expected shape \(3,\) or \(2, 3\)"),
         ({"transitions": torch.zeros(2, 3, 3)}, "transitions: expected shape"),
+        ({"edge_types": tensor(0, 0, 0)}, r"transitions: expected shape \(types"),
+        (
+            {"edge_types": tensor(-1, 1, 2), "transitions": torch.zeros(2, 3, 3)},
+            r"edge_types: .*\[0, 2\), got 2 at \[0, 2\]",
+        ),
+        ({"end": torch.zeros(3)}, "end: expected None beside parents"),
+        ({"parents": None, "start": torch.zeros(3, 3)}, r"start: expected shape \(3,\) "),
+        ({"labels": torch.ones(2, 3, dtype=torch.bool)}, "labels: expected integers, or bool sets"),
         ({"start": torch.zeros(4)}, "start: expected shape"),
         ({"mask": torch.ones(3, dtype=torch.bool)}, "mask: expected shape"),
         ({"labels": tensor(0, 0, 0)}, "labels: expected shape"),
@@ -278,3 +330,21 @@ def test_a_bad_value_is_named(changes, message, device):
 def test_a_bad_type_is_named(name, value):
     with pytest.raises(TypeError, match=f"{name}: expected"):
         functional.tree_crf_loss(**chain(2) | {name: value})
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "message"),
+    [
+        ("topk", {"k": 0}, "k: expected at least 1"),
+        ("topk", {"k": 1.5}, "k: expected an int"),
+        ("sample", {"num_samples": 0}, "num_samples: expected at least 1"),
+        ("sample", {"num_samples": 1, "generator": 0}, "generator: expected"),
+        ("score", {"labels": tensor([0, 0, 0], [0, -100, 0])}, r"labels: .* got -100 at \[1, 1\]"),
+        ("score", {"labels": tensor([0, 0, 0], [0, -1, 0])}, r"labels: .* got -1 at \[1, 1\]"),
+        ("score", {"labels": tensor([0, 0, 0])}, "labels: expected shape"),
+        ("score", {"labels": tensor(*[[0] * 3] * 2), "parents": [1, 0, 0]}, "parents: .*cycle"),
+    ],
+)
+def test_a_bad_argument_of_a_query_is_named(name, arguments, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        getattr(functional, f"tree_crf_{name}")(**without_labels(chain(2)) | arguments)

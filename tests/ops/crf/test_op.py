@@ -1,21 +1,28 @@
 """The registered ops, and how they work with the rest of torch."""
 
+import contextlib
+
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 import fastconvlstm
 from fastconvlstm import functional
-from fastconvlstm.ops.crf.problem import Problem
+from fastconvlstm.ops.crf import definitions, route
+from tests.agreement import with_gradients
 from tests.ops.crf.cases import (
-    SCORES,
     all_results,
+    as_problem,
     assert_results_close,
     convert,
+    random_extended_problem,
     random_problem,
     without_labels,
 )
 
 OPS = torch.ops.fastconvlstm
+SCORES = ("emissions", "transitions", "start")
+SUMS = ("log_partition", "marginals", "pair_marginals", "entropy")
 kernel_backends = pytest.mark.parametrize("backend", ["cpu", "triton"], indirect=True)
 
 
@@ -25,7 +32,7 @@ def small_problem(batch=2, dtype=torch.float64, **features):
     return problem | {"start": torch.randn(2, dtype=dtype)}
 
 
-@pytest.mark.parametrize("name", ["loss", "log_partition", "marginals"])
+@pytest.mark.parametrize("name", ["loss", *SUMS])
 def test_first_and_second_derivatives(name):
     problem = small_problem() if name == "loss" else without_labels(small_problem())
     function = getattr(functional, f"tree_crf_{name}")
@@ -38,12 +45,13 @@ def test_first_and_second_derivatives(name):
     assert torch.autograd.gradgradcheck(of_scores, scores)
 
 
-def test_second_derivatives_are_finite_under_constraints():
+@pytest.mark.parametrize("name", ["loss", "entropy"])
+def test_second_derivatives_are_finite_under_constraints(name):
     problem = random_problem(3, 6, 5, 3, forbidden=0.3, masked=True, scale=1)
     emissions = problem["emissions"].requires_grad_()
-    (first,) = torch.autograd.grad(
-        functional.tree_crf_loss(**problem), emissions, create_graph=True
-    )
+    arguments = problem if name == "loss" else without_labels(problem)
+    total = getattr(functional, f"tree_crf_{name}")(**arguments).sum()
+    (first,) = torch.autograd.grad(total, emissions, create_graph=True)
     (second,) = torch.autograd.grad(first.square().sum(), emissions)
     assert second.isfinite().all()
     assert second.abs().sum() > 0
@@ -112,37 +120,107 @@ def test_per_sample_gradients_by_vmap():
         torch.testing.assert_close(gradient, torch.autograd.grad(own, transitions)[0])
 
 
+def test_vmap_maps_over_the_masks_of_chains():
+    emissions, transitions = torch.randn(3, 5, 2), torch.randn(2, 2)
+    labels, mask = torch.randint(2, (3, 5)), torch.rand(3, 5) < 0.6
+
+    def losses(emissions, labels, mask):
+        return functional.tree_crf_loss(
+            emissions, transitions, None, labels, end=transitions[0], mask=mask, reduction="none"
+        )
+
+    found = torch.vmap(losses)(emissions[:, None], labels[:, None], mask[:, None])
+    torch.testing.assert_close(found[:, 0], losses(emissions, labels, mask))
+
+
 @kernel_backends
-def test_the_ops_pass_opcheck(backend, device):
-    problem = Problem(**convert(small_problem(1), device=device))
-    for score in problem[:3]:
-        score.requires_grad_()
-    unlabelled = problem._replace(labels=None)
+def test_batched_gradients_are_those_found_one_by_one(backend, device):
+    problem = without_labels(convert(small_problem(1), device=device))
+
+    def total(emissions):
+        return functional.tree_crf_log_partition(**problem | {"emissions": emissions})
+
+    for derive in (torch.autograd.functional.jacobian, torch.autograd.functional.hessian):
+        torch.testing.assert_close(
+            *(derive(total, problem["emissions"], vectorize=each) for each in (True, False))
+        )
+
+
+def test_a_gradient_penalty_on_an_l1_loss(device):
+    """The derivative of sign() is a ZeroTensor, which has no memory, and cat slices it."""
+    problem = without_labels(convert(small_problem(), device=device))
+    emissions = problem["emissions"].requires_grad_()
+
+    def penalty_gradient():
+        both = torch.cat([functional.tree_crf_marginals(**problem) for _ in range(2)])
+        (first,) = torch.autograd.grad((both - 0.5).abs().sum(), emissions, create_graph=True)
+        return torch.autograd.grad(first.square().sum(), emissions)
+
+    with fastconvlstm.backend("reference"):
+        expected = penalty_gradient()
+    torch.testing.assert_close(penalty_gradient(), expected)
+
+
+@pytest.mark.parametrize("kernel", ["entropy", "entropy_backward", "topk", "sample"])
+def test_the_reference_stands_in_for_a_missing_kernel_and_says_so(kernel, monkeypatch):
+    problem = random_extended_problem(1, 2, 4, 3)
+    queries = ("entropy", "top-k", "samples")
+    with fastconvlstm.backend("reference"):
+        expected = all_results(problem, queries)
+    for name in (kernel, f"{kernel}_backward"):
+        monkeypatch.delattr(route.load_backend("cpu"), name, raising=False)
+    # The mode sends the calls through the dispatcher.
+    for watcher in (contextlib.nullcontext(), FlopCounterMode(display=False)):
+        with fastconvlstm.explain() as routes, watcher:
+            assert_results_close(all_results(problem, queries), expected, 1e-12)
+        assert f"the cpu back end has no {kernel} kernel" in [each.fallback for each in routes]
+
+
+def op_arguments(backend, device, labelled=False, **options):
+    problem = convert(small_problem(), device=device)
+    operands = as_problem(problem if labelled else without_labels(problem))[:-1]
+    return definitions.Operands(*operands), definitions.Options(backend, **options)
+
+
+@pytest.mark.parametrize("name", ["", *SUMS[1:], "decode", "topk", "sample"])
+def test_the_ops_pass_opcheck(name):
+    operands, options = op_arguments("cpu", "cpu", labelled=not name, k=2)
+    noise = [torch.rand(2, 4, 3).double()] if name == "sample" else []
+    op = getattr(OPS, "_".join(filter(None, ["tree_crf", name, "forward"]))).default
     # The saved tensor has padding, whose contents two runs need not agree on.
-    checks = ("test_schema", "test_autograd_registration", "test_faketensor")
-    torch.library.opcheck(
-        OPS.tree_crf.default, (*problem, backend, True, "mean"), test_utils=checks
-    )
-    torch.library.opcheck(
-        OPS.tree_crf_marginals.default, (*unlabelled, backend, True), test_utils=checks
-    )
-    torch.library.opcheck(OPS.tree_crf_decode.default, (*unlabelled, backend), test_utils=checks)
+    checks = ("test_schema", "test_faketensor")
+    torch.library.opcheck(op, (*operands, *noise, *options, True, ""), test_utils=checks)
 
 
-@pytest.mark.parametrize("own_trees", [False, True])
-def test_one_whole_graph_serves_every_batch_size(own_trees, monkeypatch):
-    problems = [
-        small_problem(batch, torch.float32, own_trees=own_trees, table_axes=3) for batch in (5, 21)
-    ]
-    expected = [all_results(problem) for problem in problems]
+@pytest.mark.parametrize("chain", [False, True])
+def test_one_whole_graph_serves_every_size(chain):
+    def everything(emissions, transitions, labels, **others):
+        arguments = emissions, transitions, others.pop("parents")
+        scores, best = functional.tree_crf_topk(*arguments, 2, **others)
+        return (
+            functional.tree_crf_loss(*arguments, labels, **others),
+            *(getattr(functional, f"tree_crf_{name}")(*arguments, **others) for name in SUMS),
+            functional.tree_crf_score(*arguments, best, **others),
+            scores,
+            functional.tree_crf_decode(*arguments, **others),
+            functional.tree_crf_sample(*arguments, 2, **others),
+        )
+
+    def run(function, problem):
+        torch.manual_seed(0)
+        results = function(**problem)
+        return results, with_gradients(results[:6], problem["emissions"], problem["transitions"])[1]
+
+    features = {"chain": chain, "edge_types": True, "constraints": False, "label_sets": chain}
+    features |= {"own_trees": True, "masked": True, "counts": False, "forbidden": 0, "start": None}
     torch.compiler.reset()
-    for name in ("loss", "log_partition", "marginals", "decode"):
-        function = getattr(functional, f"tree_crf_{name}")
-        compiled = torch.compile(function, fullgraph=True, dynamic=True, backend="aot_eager")
-        monkeypatch.setattr(functional, f"tree_crf_{name}", compiled)
+    compiled = torch.compile(everything, fullgraph=True, dynamic=True, backend="aot_eager")
     with torch._dynamo.config.patch(error_on_recompile=True):
-        for problem, results in zip(problems, expected, strict=True):
-            assert_results_close(all_results(problem), results, 1e-6)
+        for batch, nodes in ((5, 7), (21, 9)):
+            problem = random_extended_problem(0, batch, nodes, 4, **features)
+            problem["emissions"].requires_grad_()
+            problem["transitions"] = torch.randn(10, 4, 4, dtype=torch.float64, requires_grad=True)
+            torch.testing.assert_close(run(compiled, problem), run(everything, problem))
 
 
 def test_a_trace_is_refused():
@@ -153,49 +231,38 @@ def test_a_trace_is_refused():
         torch.jit.trace(total, (torch.zeros(1, 2, 2), torch.tensor([-1, 0])))
 
 
-@kernel_backends
-def test_direct_calls_are_checked(backend, device):
-    problem = Problem(**convert(small_problem(), device=device))
-    values, saved = OPS.tree_crf(*problem, backend, True, "none")
-    unlabelled, wanted = problem._replace(labels=None), [True] * 3
-    kept = OPS.tree_crf_marginals(*unlabelled, backend, True)[1]
-
-    def forward(problem=problem, backend=backend, reduction="none"):
-        OPS.tree_crf(*problem, backend, True, reduction)
-
-    def backward(saved=saved, values=values, wanted=wanted):
-        OPS.tree_crf_backward(*problem, backend, saved, values, wanted, "none")
-
+def test_direct_calls_of_the_ops_are_checked():
+    operands, options = op_arguments("cpu", "cpu", labelled=True)
+    unlabelled, wrong = operands._replace(labels=None), torch.zeros(5).double()
     calls = {
-        "backend": lambda: forward(backend="reference"),
-        "reduction": lambda: forward(reduction="max"),
-        "transitions": lambda: forward(problem._replace(transitions=values)),
-        "start": lambda: forward(problem._replace(start=values.float())),
-        "labels": lambda: OPS.tree_crf_decode(*problem, backend),
-        "saved": lambda: backward(saved=saved[1:]),
-        "grad_values": lambda: backward(values=values[1:]),
-        "wanted": lambda: backward(wanted=[True]),
-        "grad_marginals": lambda: OPS.tree_crf_marginals_backward(
-            *unlabelled, backend, kept, values, wanted
+        "backend": (OPS.tree_crf_forward, operands, options._replace(backend="reference")),
+        "reduction": (
+            OPS.tree_crf_marginals_forward,
+            unlabelled,
+            options._replace(reduction="sum"),
         ),
+        "reverse": (OPS.tree_crf_forward, operands._replace(parents=None), ("cpu", "sum", 1, True)),
+        "transitions": (OPS.tree_crf_forward, operands._replace(transitions=wrong), options),
+        "labels": (OPS.tree_crf_decode_forward, operands, options),
+        "k": (OPS.tree_crf_topk_forward, unlabelled, options._replace(k=0)),
+        "noise": (OPS.tree_crf_sample_forward, (*unlabelled, wrong), options),
     }
-    for name, call in calls.items():
-        with pytest.raises((TypeError, ValueError), match=f"{name}: expected"):
-            call()
+    for name, (op, tensors, others) in calls.items():
+        with pytest.raises(ValueError, match=f"{name}: expected"):
+            op(*tensors, *others, True, "")
 
 
 @kernel_backends
+@pytest.mark.parametrize("name", ["tree_crf", "tree_crf_marginals", "tree_crf_entropy"])
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-def test_a_backward_pass_on_garbage_stays_in_bounds(backend, device):
-    problem = Problem(**convert(small_problem(), device=device))
-    values, saved = OPS.tree_crf(*problem, backend, True, "none")
-    unlabelled = problem._replace(labels=None)
-    marginals, kept = OPS.tree_crf_marginals(*unlabelled, backend, True)
+def test_a_backward_pass_on_garbage_stays_in_bounds(name, backend, device):
+    operands, options = op_arguments(backend, device, labelled=name == "tree_crf")
+    result, saved = getattr(OPS, f"{name}_forward")(*operands, *options, True, "")
     for bound in (4, 2**62):
-        saved.view(torch.int64).random_(-bound, bound)
-        gradients = OPS.tree_crf_backward(*problem, backend, saved, values, [True] * 3, "none")
-        kept.view(torch.int64).random_(-bound, bound)
-        gradients += OPS.tree_crf_marginals_backward(
-            *unlabelled, backend, kept, marginals, [True] * 3
+        state = (
+            saved.view(torch.int64).random_(-bound, bound).view(saved.dtype) if len(saved) else None
         )
-        assert [gradient.shape for gradient in gradients] == [x.shape for x in problem[:3]] * 2
+        gradients = getattr(OPS, f"{name}_backward")(
+            *operands, *options, state, result, [True] * 4, ""
+        )
+        assert [each.shape for each in gradients[:3]] == [each.shape for each in operands[:3]]

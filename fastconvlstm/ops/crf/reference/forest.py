@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fastconvlstm.ops.crf import lowering
 from fastconvlstm.ops.crf.checks import check_indices, node_depths, read_parents
-from fastconvlstm.ops.crf.problem import Problem
+from fastconvlstm.ops.crf.problem import Gradients, Problem
 
 
 class Level(NamedTuple):
@@ -30,7 +30,7 @@ class Forest:
     Attributes:
         scores: (batch, nodes, labels), with the start and end scores, less each node's largest.
         offsets: (batch,), the sum of what was subtracted.
-        present, has_edge, roots: (batch, nodes), bool.
+        present, has_edge: (batch, nodes), bool.
     """
 
     def __init__(self, problem: Problem) -> None:
@@ -39,6 +39,8 @@ class Forest:
                 "a CRF cannot be traced, since a trace would fix its nodes for good; "
                 "use torch.compile, torch.export or torch.onnx.export(dynamo=True)"
             )
+        if torch.compiler.is_compiling() and torch.onnx.is_in_onnx_export():
+            raise RuntimeError("of a CRF's queries, only the decoding of a chain exports to ONNX")
         batch, nodes, size = problem.emissions.shape
         self.shape = (batch, nodes)
         device = problem.emissions.device
@@ -57,21 +59,13 @@ class Forest:
 
         self.present = present = lowering.present_nodes(problem)
         self.has_edge = linked = lowering.linked_nodes(problem)
-        self.roots = present & ~linked
 
-        problem = lowering.apply_constraints(problem)._replace(
-            emissions=problem.emissions.to(dtype)
-        )
-        scores = lowering.add_end_scores(problem).emissions
-        if problem.start is not None:
-            scores = scores + torch.where(self.roots[..., None], problem.start.to(dtype), 0)
-        if problem.num_labels is not None:
-            is_past_count = torch.arange(size, device=device) >= problem.num_labels[:, None]
-            scores = scores.masked_fill(is_past_count, -math.inf)
-        self.scores, offsets = _centre(scores.masked_fill(~present[..., None], 0))
+        scores = {name: getattr(problem, name) for name in Gradients._fields}
+        precise = {name: each.to(dtype) for name, each in scores.items() if each is not None}
+        problem = lowering.apply_constraints(problem._replace(**precise))
+        self.scores, offsets = _centre(lowering.node_scores(problem, present & ~linked))
         self.offsets = offsets.sum(1)
 
-        problem = problem._replace(transitions=problem.transitions.to(dtype))
         tables = lowering.gather_tables(problem).transitions
         if is_chain and problem.mask is not None:  # A hole passes its parent's label on.
             copy_label = torch.eye(size, dtype=dtype, device=device).log()
@@ -85,7 +79,6 @@ class Forest:
             if tables.dim() > 2:
                 tables = tables.expand(batch, nodes, size, size).flatten(0, 1)
 
-        self.depths = depths
         self.order = depths.argsort(stable=True)
         self.positions = self.order.argsort()
         widths = depths.bincount(minlength=1)

@@ -9,6 +9,7 @@ from torch import Tensor
 from fastconvlstm.ops.crf.problem import Problem
 from fastconvlstm.ops.crf.reference.forest import Forest
 from fastconvlstm.ops.crf.reference.sums import log_sum_exp, softmax
+from fastconvlstm.ops.crf.reference.viterbi_scan import decode_chain
 
 # From a depth and its nodes' scores given their parents' labels, (batch, nodes, draws, labels).
 Choose = Callable[[int, Tensor], Tensor]
@@ -38,6 +39,8 @@ def _finish(forest: Forest, labels: Tensor, totals: Tensor) -> Tensor:
 
 @torch.no_grad()
 def decode(problem: Problem) -> Tensor:
+    if problem.parents is None and torch.onnx.is_in_onnx_export() and not torch.jit.is_tracing():
+        return decode_chain(problem)
     forest = Forest(problem)
     pair_scores, totals = forest.upward(_max, forest.scores)
     labels = _descend(forest, pair_scores, 1, lambda _, rows: rows.argmax(-1))

@@ -1,0 +1,210 @@
+"""The CRF's queries as ops of the registration layer."""
+
+import typing
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastconvlstm.ops.arguments import (
+    check_choice,
+    check_count,
+    check_dtype,
+    check_shape,
+    check_tensor,
+)
+from fastconvlstm.ops.backends import select_backend
+from fastconvlstm.ops.crf import passes, reference
+from fastconvlstm.ops.crf.checks import REDUCTIONS, check_problem
+from fastconvlstm.ops.crf.problem import Gradients, Problem
+from fastconvlstm.ops.crf.route import load_backend, make_dense
+from fastconvlstm.ops.definition import Definition
+from fastconvlstm.ops.registration import Op
+
+# An op's operands are tensors, so a problem's last field travels with the options.
+_TENSORS = list(typing.get_type_hints(Problem).items())[:-1]
+Operands: Any = NamedTuple("Operands", _TENSORS)  # type: ignore[misc]
+SampleOperands: Any = NamedTuple("SampleOperands", [*_TENSORS, ("noise", Tensor)])  # type: ignore[misc]
+
+
+class Options(NamedTuple):
+    backend: str
+    reduction: str = "none"  # Of losses.
+    k: int = 1  # Of top-k.
+    reverse: bool = False  # Of decoding.
+
+
+class Result(NamedTuple):
+    result: Tensor
+
+
+class Ranking(NamedTuple):
+    scores: Tensor
+    labels: Tensor
+
+
+class Saved(NamedTuple):
+    state: Tensor | None  # None if the reference finds the gradients.
+
+
+# Where a GPU has no kernel, the reference reads the widths of the tree's levels on the host.
+_WAITS_FOR_DEVICE = (torch.Tag.cudagraph_unsafe,)
+
+
+def _problem(operands: Any, options: Options) -> Problem:
+    return Problem._make((*operands[: len(_TENSORS)], options.reverse))
+
+
+def _dense_problem(operands: Any, options: Options) -> Problem:
+    return _problem(make_dense(operands), options)
+
+
+def _define(name: str, check: Callable[[Any, Options], None] | None = None, **fields: Any) -> Op:
+    def check_call(operands: Any, options: Options) -> None:
+        check_problem(_problem(operands, options))
+        check_choice("reduction", options.reduction, REDUCTIONS if name == "tree_crf" else ["none"])
+        if name != "tree_crf" and not (operands.labels is None and operands.label_sets is None):
+            raise ValueError(f"labels: expected None for {name}, got a tensor")
+        if name != "tree_crf_decode" and options.reverse:
+            raise ValueError(f"reverse: expected False for {name}, got True")
+        if check is not None:
+            check(operands, options)
+
+    fields = {"operands": Operands, "results": Result} | fields
+    return Op(
+        Definition(
+            name=name,
+            options=Options,
+            check=check_call,
+            route_name=lambda operands, options: "tree_crf",
+            why_reference=lambda operands, _: select_backend(operands.emissions.device).fallback,
+            **fields,
+        )
+    )
+
+
+def _allocate_gradients(operands: Any, options: Options, wanted: Sequence[bool]) -> Gradients:
+    emissions, transitions, start, end = operands[:4]
+    return Gradients(
+        emissions.new_empty(emissions.shape),
+        transitions.new_empty(transitions.shape) if wanted[1] else None,
+        start.new_empty(start.shape) if wanted[2] and start is not None else None,
+        end.new_empty(end.shape) if wanted[3] and end is not None else None,
+    )
+
+
+def _define_sum(
+    query: str, plain: Callable[..., Tensor], axes: Sequence[int], tags: Sequence[torch.Tag] = ()
+) -> Op:
+    """A query with gradients. Its result has the sizes of those `axes` of the emissions."""
+    is_value = query == "forward"  # The loss or the log-partition, which may be reduced.
+    backward_kernel = "backward" if is_value else f"{query}_backward"
+
+    def run_reference(problem: Problem, options: Options) -> Tensor:
+        return plain(problem, options.reduction) if is_value else plain(problem)
+
+    def allocate_results(operands: Any, options: Options) -> Result:
+        shape = operands.emissions.shape
+        sizes = [shape[axis] for axis in axes] if options.reduction == "none" else ()
+        return Result(operands.emissions.new_empty(sizes))
+
+    def allocate_saved(operands: Any, options: Options) -> Saved:
+        if not passes.has_kernel(options.backend, backward_kernel):
+            return Saved(None)
+        size = load_backend(options.backend).saved_size(_problem(operands, options), query)
+        return Saved(operands.emissions.new_empty(size))
+
+    def forward(operands: Any, options: Options, results: Result, saved: Any, _: Any) -> None:
+        problem = _dense_problem(operands, options)
+        mean = (options.reduction == "mean",) if is_value else ()
+        state = None if saved is None else saved.state
+        if not passes.run_kernel(options.backend, query, problem, results.result, state, *mean):
+            passes.fill(results, [run_reference(problem, options)])
+
+    def backward(
+        operands: Any, options: Options, saved: Saved, incoming: Result, gradients: Any, _: Any
+    ) -> None:
+        problem = _dense_problem(operands, options)
+        mean = (options.reduction == "mean",) if is_value else ()
+        state, grad = make_dense((saved.state, incoming.result))
+        check_tensor("grad_result", grad)
+        check_dtype("grad_result", grad, (problem.emissions.dtype,))
+        arguments = state, grad, *mean, gradients
+        if not passes.run_kernel(options.backend, backward_kernel, problem, *arguments):
+            passes.fill_gradients(lambda own: run_reference(own, options), problem, grad, gradients)
+
+    return _define(
+        "tree_crf" if is_value else f"tree_crf_{query}",
+        saved=Saved,
+        gradients=Gradients,
+        reference=lambda operands, options: Result(
+            run_reference(_problem(operands, options), options)
+        ),
+        allocate_results=allocate_results,
+        allocate_saved=allocate_saved,
+        allocate_gradients=_allocate_gradients,
+        forward=forward,
+        backward=backward,
+        tags=tuple(tags),
+    )
+
+
+def _define_choice(kernel: str, plain: Callable[[Any, Options], Any], **fields: Any) -> Op:
+    """A query that picks labellings. Its kernel takes any further operands, then the results."""
+
+    def forward(operands: Any, options: Options, results: Any, *_: Any) -> None:
+        dense = make_dense(operands)
+        problem, others = _problem(dense, options), dense[len(_TENSORS) :]
+        if not passes.run_kernel(options.backend, kernel, problem, *others, *results):
+            passes.fill(results, plain(operands, options))
+
+    return _define(f"tree_crf_{kernel}", reference=plain, forward=forward, **fields)
+
+
+def _allocate_labels(operands: Any, *draws: int) -> Tensor:
+    batch, nodes, _ = operands.emissions.shape
+    return operands.emissions.new_empty((batch, *draws, nodes), dtype=torch.int64)
+
+
+def _check_noise(operands: Any, options: Options) -> None:
+    emissions, noise = operands.emissions, operands.noise
+    check_tensor("noise", noise, emissions.device)
+    check_dtype("noise", noise, (emissions.dtype,))
+    shape = emissions.shape[0], noise.shape[1] if noise.dim() == 3 else 1, emissions.shape[1]
+    check_shape("noise", noise, shape, "batch, draws, nodes")
+    check_count("num_samples", noise.shape[1])
+
+
+VALUE = _define_sum("forward", reference.value, (0,))
+MARGINALS = _define_sum("marginals", reference.marginals, (0, 1, 2), _WAITS_FOR_DEVICE)
+PAIR_MARGINALS = _define_sum(
+    "pair_marginals", reference.pair_marginals, (0, 1, 2, 2), _WAITS_FOR_DEVICE
+)
+ENTROPY = _define_sum("entropy", reference.entropy, (0,), _WAITS_FOR_DEVICE)
+DECODE = _define_choice(
+    "decode",
+    lambda operands, options: Result(reference.decode(_problem(operands, options))),
+    allocate_results=lambda operands, options: Result(_allocate_labels(operands)),
+)
+SAMPLE = _define_choice(
+    "sample",
+    lambda operands, options: Result(reference.sample(_problem(operands, options), operands.noise)),
+    operands=SampleOperands,
+    check=_check_noise,
+    allocate_results=lambda operands, _: Result(
+        _allocate_labels(operands, operands.noise.shape[1])
+    ),
+    tags=_WAITS_FOR_DEVICE,
+)
+TOPK = _define_choice(
+    "topk",
+    lambda operands, options: Ranking(*reference.topk(_problem(operands, options), options.k)),
+    results=Ranking,
+    check=lambda operands, options: check_count("k", options.k),
+    allocate_results=lambda operands, options: Ranking(
+        operands.emissions.new_empty(operands.emissions.shape[0], options.k),
+        _allocate_labels(operands, options.k),
+    ),
+    tags=_WAITS_FOR_DEVICE,
+)
