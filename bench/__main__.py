@@ -15,6 +15,7 @@ from bench.jobs import Job, run_jobs
 from bench.publish import publish
 from bench.registry import Settings, load_suite, render, suite_names
 from bench.report import ROOT, Report, describe_machine
+from bench.tables import describe_result
 
 SWEEP_OPTIONS = ("seed", "count", "max_gflop")
 
@@ -88,27 +89,37 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error("no workload matches; --list with fewer options names them")
     if arguments.list:
         for job in jobs:
-            print(f"{job.label}: {job.workload.shape} [{', '.join(job.workload.contenders)}]")
+            print(f"{job.label}: {job.workload.shape} [{'; '.join(job.workload.contenders)}]")
         return 0
 
-    status = run_jobs(jobs, shlex.split(arguments.pytest))
+    return run(jobs, arguments)
+
+
+def run(jobs: Sequence[Job], arguments: argparse.Namespace) -> int:
+    """Saves each result as it comes. Then prints each suite's tables, and publishes if asked."""
     arguments.output.mkdir(parents=True, exist_ok=True)
     folder = Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=arguments.output))
-    for suite in dict.fromkeys(job.suite for job in jobs if job.result):
-        results = [job.result for job in jobs if job.suite == suite and job.result]
-        machine = describe_machine(arguments.device, results)
-        report = Report(suite, arguments.device, command_for(suite, arguments), machine, results)
-        report.save(folder)
+    print(f"Saving in {folder}")
+    reports: dict[str, Report] = {}
+
+    def record(job: Job) -> None:
+        results = [other.result for other in jobs if other.suite == job.suite and other.result]
+        command, machine = command_for(job.suite, arguments), describe_machine(job.device, results)
+        reports[job.suite] = Report(job.suite, job.device, command, machine, results)
+        reports[job.suite].save(folder)
+        print(f"\n{job.label}: {describe_result(results[-1])} ", end="", flush=True)
+
+    status = run_jobs(jobs, record, shlex.split(arguments.pytest))
+    for suite, report in reports.items():
         text = f"## {suite}\n\n{render(report)}\n"
         (folder / f"{report.name}.md").write_text(text, encoding="utf-8")
         print(f"\n{text}")
-    print(f"Saved in {folder}")
-    if arguments.publish and status == 0:
-        publish([folder])
-    elif arguments.publish:
-        print(
-            f"Not published, as the run failed. `python -m bench.publish {folder}` does so anyway."
-        )
+    if arguments.publish:
+        unfinished = {job.suite for job in jobs if not job.has_ended_well}
+        publish(report for suite, report in reports.items() if suite not in unfinished)
+        if unfinished:
+            print(f"Not published, as they failed or were cut short: {', '.join(unfinished)}.")
+            print(f"`python -m bench.publish {folder}` publishes what they measured.")
     return status
 
 

@@ -1,14 +1,14 @@
 """The pytest side: each selected workload, at each thread count, is one benchmark."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import pytest
 import torch
 
 from bench.memory import measure_memory
-from bench.registry import Workload
+from bench.registry import LeftOutError, Workload
 from bench.report import Result
 from bench.timing import time_workload
 
@@ -22,6 +22,7 @@ class Job:
     seconds: float
     measures: tuple[str, ...]
     result: Result | None = None  # Set once the job has passed.
+    has_ended_well: bool = False  # It passed, or cannot run on this machine.
 
     @property
     def label(self) -> str:
@@ -29,18 +30,39 @@ class Job:
 
 
 class JobsPlugin:
-    def __init__(self, jobs: Sequence[Job]) -> None:
-        self.jobs = jobs
+    def __init__(self, jobs: Sequence[Job], on_result: Callable[[Job], None]) -> None:
+        self.jobs = {job.label: job for job in jobs}
+        self.on_result = on_result
 
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
-        metafunc.parametrize("job", self.jobs, ids=[job.label for job in self.jobs])
+        metafunc.parametrize("job", self.jobs.values(), ids=list(self.jobs))
+
+    def pytest_runtest_makereport(self, item: pytest.Function, call: pytest.CallInfo[None]) -> None:
+        job = self.jobs[item.callspec.id]
+        if call.when == "call":
+            job.has_ended_well = not call.excinfo or call.excinfo.errisinstance(
+                pytest.skip.Exception
+            )
+            if job.result:
+                self.on_result(job)
 
 
-def run_jobs(jobs: Sequence[Job], pytest_arguments: Sequence[str] = ()) -> int:
+def run_jobs(
+    jobs: Sequence[Job], on_result: Callable[[Job], None], pytest_arguments: Sequence[str] = ()
+) -> int:
     """Runs `jobs`, going on after a failure, and returns pytest's exit status."""
     arguments = [__file__, "--no-header", "--tb=short", "--disable-warnings", "--benchmark-quiet"]
-    arguments += ["-p", "no:cacheprovider", "-p", "no:logging", *pytest_arguments]
-    return int(pytest.main(arguments, plugins=[JobsPlugin(jobs)]))
+    arguments += [
+        "-p",
+        "no:cacheprovider",
+        "-p",
+        "no:logging",
+        "-q",
+        "-s",
+        "-rfs",
+        *pytest_arguments,
+    ]
+    return int(pytest.main(arguments, plugins=[JobsPlugin(jobs, on_result)]))
 
 
 def test_workload(request: pytest.FixtureRequest, job: Job) -> None:
@@ -48,12 +70,13 @@ def test_workload(request: pytest.FixtureRequest, job: Job) -> None:
     torch.set_num_threads(job.threads)
     # Otherwise the shapes of earlier workloads use up torch.compile's limit on recompilation.
     torch.compiler.reset()
-    result = Result(
-        workload.name, workload.mode, job.threads, workload.shape, workload.flops, workload.in_mean
-    )
+    result = Result(workload.name, workload.mode, job.threads, workload.shape, workload.flops)
     if "time" in job.measures:
         benchmark = request.getfixturevalue("benchmark")
-        time_workload(benchmark, workload, result, job.device, job.seconds)
+        try:
+            time_workload(benchmark, workload, result, job.device, job.seconds)
+        except LeftOutError as reason:
+            pytest.skip(str(reason))
         benchmark.extra_info["seconds"] = result.seconds
     if "memory" in job.measures:
         if sys.platform != "linux":

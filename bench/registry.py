@@ -9,12 +9,25 @@ from torch import Tensor
 
 from bench import suites
 from bench.report import OURS, Report, Result
-from bench.tables import Columns, speed_tables
+from bench.tables import Columns, left_out_notes, speed_tables
 
 # One whole public call. It returns the tensors to check, in the same order for every contender.
 Call = Callable[[], Sequence[Tensor]]
 # Makes a contender's own inputs and weights from a fixed seed. It is not timed.
 Builder = Callable[[], Call]
+
+INFERENCE, TRAINING = "inference", "training"
+
+
+class LeftOutError(Exception):
+    """Raised by the builder of a peer that cannot take part. The report gives the reason."""
+
+
+def left_out(reason: str) -> Builder:
+    def refuse() -> Call:
+        raise LeftOutError(reason)
+
+    return refuse
 
 
 @dataclass(frozen=True)
@@ -36,9 +49,12 @@ class Workload:
         contenders: Ours, under the name `report.OURS`, and the peers. All results are checked
             against the first peer's.
         shape: The sizes, in words, for the table.
-        flops: Floating-point operations of one call done directly, or 0 for no such column.
+        flops: Floating-point operations of one call done directly, or 0 if not known.
         tolerance: The largest relative L2 difference allowed in any result.
-        in_mean: Whether the workload counts in the geometric mean.
+        absolute_tolerance: Added to that, where a result may be nothing but rounding.
+        has_nan: Whether results may hold NaN, which must then be at the same places.
+        baselines: Other calls of ours to set the time against. They take turns with the
+            contenders, but are no peers and are not checked.
         least_bytes: The memory traffic that no contender can avoid, or 0 for no roofline.
     """
 
@@ -48,12 +64,14 @@ class Workload:
     shape: str = ""
     flops: float = 0.0
     tolerance: float = 1e-4
-    in_mean: bool = True
+    absolute_tolerance: float = 0.0
+    has_nan: bool = False
+    baselines: Mapping[str, Builder] = field(default_factory=dict)
     least_bytes: float = 0.0
 
     def without(self, is_unwanted: Callable[[str], bool]) -> "Workload":
         """Leaves out some peers, but never the first, which the results are checked against."""
-        needed = {OURS, next(name for name in self.contenders if name != OURS)}
+        needed = {OURS, next((name for name in self.contenders if name != OURS), OURS)}
         kept = {
             name: build
             for name, build in self.contenders.items()
@@ -75,7 +93,6 @@ class Suite:
             builders that can be pickled.
         columns: Extra columns of the tables, by heading.
         tables: Lays out the results, given those columns.
-        chart_title: Gives the CPU results a panel in the README's chart.
     """
 
     workloads: Callable[[Settings], Iterable[Workload]]
@@ -85,7 +102,6 @@ class Suite:
     measures: tuple[str, ...] = ("time",)
     columns: Columns = field(default_factory=dict)
     tables: Callable[[Sequence[Result], Columns], str] = speed_tables
-    chart_title: str = ""
 
 
 def suite_names() -> list[str]:
@@ -99,6 +115,9 @@ def load_suite(name: str) -> Suite:
 def render(report: Report) -> str:
     """Gives a report's tables in Markdown, with the command and the machine."""
     suite = load_suite(report.suite)
-    return (
-        f"{suite.tables(report.results, suite.columns)}\n\n`{report.command}` on {report.machine}."
-    )
+    parts = [
+        suite.tables(report.results, suite.columns),
+        left_out_notes(report.results),
+        f"`{report.command}` on {report.machine}.",
+    ]
+    return "\n\n".join(filter(None, parts))

@@ -1,5 +1,6 @@
 """Measurements, the machine that they were taken on, and their files."""
 
+import functools
 import importlib.metadata
 import json
 import os
@@ -7,6 +8,7 @@ import platform
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -14,38 +16,51 @@ import fastconvlstm.ops.extension
 
 OURS = "fastconvlstm"
 # The peers that a user would have to leave PyTorch for, with their packages.
-OTHER_RUNTIMES = {"ONNX Runtime": "onnxruntime", "OpenVINO": "openvino"}
+OTHER_RUNTIMES = {
+    "ONNX Runtime": "onnxruntime",
+    "OpenVINO": "openvino",
+    "ncnn": "ncnn",
+    "numba": "numba",
+    "JAX": "jax",
+    "hmmlearn": "hmmlearn",
+}
 
 ROOT = Path(__file__).resolve().parent.parent
 
 
 @dataclass
 class Result:
-    """One workload at one thread count. The dictionaries are by contender."""
+    """One workload at one thread count. The dictionaries are by contender or by baseline."""
 
     name: str
     mode: str
     threads: int
     shape: str = ""
     flops: float = 0.0
-    in_mean: bool = True
     seconds: dict[str, float] = field(default_factory=dict)
-    first_call_seconds: dict[str, float] = field(default_factory=dict)
+    baseline_seconds: dict[str, float] = field(default_factory=dict)
+    first_call_seconds: dict[str, float] = field(default_factory=dict)  # On a GPU only.
     peak_bytes: dict[str, int] = field(default_factory=dict)
     floor_seconds: float = 0.0  # The roofline's time, from the device's measured ceilings.
+    left_out: dict[str, str] = field(default_factory=dict)  # Why a peer has no time.
+
+    def peers(self, *, pytorch_only: bool = False) -> list[str]:
+        others = {OURS, *(OTHER_RUNTIMES if pytorch_only else ())}
+        return [name for name in self.seconds if name not in others]
 
     def fastest_peer(self, *, pytorch_only: bool = False) -> str:
-        left_out = {OURS, *(OTHER_RUNTIMES if pytorch_only else ())}
-        peers = (name for name in self.seconds if name not in left_out)
-        return min(peers, key=self.seconds.__getitem__)
+        return min(self.peers(pytorch_only=pytorch_only), key=self.seconds.__getitem__)
 
     def speed_up(self, *, pytorch_only: bool = False) -> float:
         return self.seconds[self.fastest_peer(pytorch_only=pytorch_only)] / self.seconds[OURS]
 
+    def cost_over(self, baseline: str) -> float:
+        return self.seconds[OURS] / self.baseline_seconds[baseline]
+
 
 @dataclass
 class Report:
-    """One run of one suite."""
+    """One run of one suite. Its file has a line of JSON for the run, then one for each result."""
 
     suite: str
     device: str
@@ -57,15 +72,36 @@ class Report:
     def name(self) -> str:
         return f"{self.device}-{self.suite}"
 
+    @property
+    def hardware(self) -> str:
+        """The machine without its software."""
+        hardware, bracket, _ = self.machine.partition(")")
+        return hardware + bracket
+
     def save(self, folder: Path) -> None:
+        run = asdict(self)
+        results = [
+            {key: _rounded(value) for key, value in result.items() if value}
+            for result in run.pop("results")
+        ]
+        text = "".join(json.dumps(line, separators=(",", ":")) + "\n" for line in [run, *results])
         folder.mkdir(parents=True, exist_ok=True)
-        text = json.dumps(asdict(self), indent=1) + "\n"
-        (folder / f"{self.name}.json").write_text(text, encoding="utf-8")
+        # A run that is killed while it saves still leaves the results before this one.
+        unfinished = folder / f"{self.name}.unfinished"
+        unfinished.write_text(text, encoding="utf-8")
+        unfinished.replace(folder / f"{self.name}.jsonl")
 
     @classmethod
     def load(cls, path: Path) -> "Report":
-        fields = json.loads(path.read_bytes())
-        return cls(**{**fields, "results": [Result(**result) for result in fields["results"]]})
+        run, *results = map(json.loads, path.read_bytes().splitlines())
+        return cls(**run, results=[Result(**result) for result in results])
+
+
+def _rounded(value: Any) -> Any:
+    """Four digits are more than a timing can be trusted for."""
+    if isinstance(value, dict):
+        return {key: _rounded(entry) for key, entry in value.items()}
+    return float(f"{value:.4g}") if isinstance(value, float) else value
 
 
 def describe_machine(device: str, results: Iterable[Result]) -> str:
@@ -73,18 +109,22 @@ def describe_machine(device: str, results: Iterable[Result]) -> str:
     packages = {"torch": str(torch.__version__)}
     if device == "cuda":
         hardware = torch.cuda.get_device_name()
-        packages["triton"] = importlib.metadata.version("triton")
+        packages["triton"] = _version("triton")
     else:
         instruction_set = fastconvlstm.ops.extension.native.target()
         hardware = f"{_processor_name()} ({os.cpu_count()} cores, {instruction_set})"
     contenders = {name for result in results for name in result.seconds}
     for name, package in OTHER_RUNTIMES.items():
         if name in contenders:
-            packages[name] = importlib.metadata.version(package)
+            packages[name] = _version(package)
     versions = ", ".join(f"{name} {version}" for name, version in packages.items())
     return f"{hardware}, {platform.system()}, Python {platform.python_version()}, {versions}"
 
 
+_version = functools.cache(importlib.metadata.version)
+
+
+@functools.cache
 def _processor_name() -> str:
     import cpuinfo  # Comes with pytest-benchmark.
 

@@ -11,7 +11,7 @@ import torch
 from bench.convlstm.case import MODES
 from bench.registry import Settings, Workload
 from bench.report import Result
-from bench.tables import Columns, sweep_tables
+from bench.tables import Columns, sweep_table
 
 AUTOCAST_SHARE = 0.15
 AUTOCAST_COST = 15  # Most CPUs only emulate bf16.
@@ -47,9 +47,7 @@ def tables_by_kind(kinds: Iterable[str], results: Sequence[Result], columns: Col
     for result in results:
         _, kind, *autocast = result.name.split("-")
         # Where PyTorch emulates bf16, the ratios under autocast would flatter every other mean.
-        in_fp32 = (kind, result.mode, f"threads: {result.threads}", "**all in fp32**")
-        for group in autocast or in_fp32:
+        for group in autocast or (kind, "**all in fp32**"):
             groups.setdefault(group, []).append(result)
-    threads = [f"threads: {count}" for count in sorted({result.threads for result in results})]
-    order = [*kinds, *MODES, *threads, "**all in fp32**", "autocast"]
-    return sweep_tables({group: groups.get(group, []) for group in order}, results, columns)
+    order = [*kinds, "**all in fp32**", "autocast"]
+    return sweep_table({group: groups.get(group, []) for group in order})

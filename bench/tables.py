@@ -2,89 +2,135 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from statistics import geometric_mean
+from typing import TypeVar
 
-from bench.report import OTHER_RUNTIMES, OURS, Result
+from bench.report import OURS, Result
 
-WORST_COUNT = 15
+MOST_NAMES_IN_A_NOTE = 4
 
 Row = dict[str, str]
 Columns = Mapping[str, Callable[[Result], str]]
+Subsets = Mapping[str, Callable[[Result], bool]]
+Key = TypeVar("Key")
 
 
-def speed_tables(results: Sequence[Result], columns: Columns) -> str:
-    """One table for each mode and thread count, closed by the geometric mean."""
+def speed_tables(
+    results: Sequence[Result], columns: Columns, subsets: Subsets | None = None
+) -> str:
+    """A table for each mode: the first thread count in full, and the others' speed-ups beside it.
+
+    Geometric means close it: of all workloads, of each of `subsets`, and against PyTorch alone.
+    """
     sections = []
-    for (mode, threads), group in by_mode_and_threads(results).items():
-        with_runtimes = any(name in result.seconds for result in group for name in OTHER_RUNTIMES)
-        rows = [speed_row(result, columns, with_runtimes) for result in group]
-        counted = [result for result in group if result.in_mean]
-        if len(counted) > 1:
-            left_out = ", ".join(result.name for result in group if not result.in_mean)
-            mean = {"Workload": "**Geometric mean**", "Shape": left_out and f"without {left_out}"}
-            mean["Speed-up"] = f"**{format_ratio(mean_speed_up(counted, pytorch_only=True))}**"
-            if with_runtimes:
-                mean["Against all"] = f"**{format_ratio(mean_speed_up(counted))}**"
-            rows.append(mean)
-        sections.append(f"**{describe_group(mode, threads)}**\n\n{markdown_table(rows)}")
+    for mode, of_mode in group_by(results, lambda result: result.mode).items():
+        first_threads = of_mode[0].threads
+        rows: dict[str, Row] = {}
+        means: dict[str, Row] = {}
+        for threads, group in group_by(of_mode, lambda result: result.threads).items():
+            is_first = threads == first_threads
+            heading = "Speed-up" if is_first else f"With {describe_threads(threads)}"
+            for result in group:
+                row = rows.setdefault(result.name, {"Workload": result.name, "Shape": result.shape})
+                if is_first:
+                    row |= speed_row(result, columns)
+                row[heading] = format_ratio(result.speed_up())
+            for title, mean in _means(group, subsets or {}).items():
+                means.setdefault(title, {"Workload": title})[heading] = f"**{format_ratio(mean)}**"
+        table = markdown_table([*rows.values(), *means.values()])
+        sections.append(f"**{describe_group(mode, first_threads)}**\n\n{table}")
     return "\n\n".join(sections)
 
 
-def side_by_side(results: Sequence[Result]) -> str:
-    """Speed-ups alone: a row for each workload, and a column for each mode and thread count."""
+def _means(results: Sequence[Result], subsets: Subsets) -> dict[str, float]:
+    if len(results) < 2:
+        return {}
+    means = {"**Mean**": mean_speed_up(results)}
+    for title, is_member in subsets.items():
+        if members := list(filter(is_member, results)):
+            means[f"Mean, {title}"] = mean_speed_up(members)
+    if any(result.peers() != result.peers(pytorch_only=True) for result in results) and (
+        members := [result for result in results if result.peers(pytorch_only=True)]
+    ):
+        means["Mean, PyTorch peers only"] = mean_speed_up(members, pytorch_only=True)
+    return means
+
+
+def speed_row(result: Result, columns: Columns) -> Row:
+    peer = result.fastest_peer()
+    return {
+        "Workload": result.name,
+        "Shape": result.shape,
+        "Time": format_seconds(result.seconds[OURS]),
+        "Fastest peer": f"{format_seconds(result.seconds[peer])}, {peer}",
+        "Speed-up": format_ratio(result.speed_up()),
+        **{heading: cell(result) for heading, cell in columns.items()},
+    }
+
+
+def side_by_side(results: Sequence[Result], cell: Callable[[Result], str]) -> str:
+    """A row for each workload, and a column for each mode and thread count."""
     rows = {result.name: {"Workload": result.name, "Shape": result.shape} for result in results}
-    for (mode, threads), group in sorted(by_mode_and_threads(results).items()):
-        for result in group:
-            rows[result.name][describe_group(mode, threads)] = format_ratio(result.speed_up())
+    modes = list(dict.fromkeys(result.mode for result in results))
+    ordered = sorted(results, key=lambda result: (modes.index(result.mode), result.threads))
+    headings = dict.fromkeys((describe_group(each.mode, each.threads) for each in ordered), "")
+    for row in rows.values():
+        row |= headings
+    for result in results:
+        rows[result.name][describe_group(result.mode, result.threads)] = cell(result)
     return markdown_table(list(rows.values()))
 
 
-def sweep_tables(
-    groups: Mapping[str, Sequence[Result]], results: Sequence[Result], columns: Columns
-) -> str:
-    """A summary of each group, then the results with the smallest leads."""
-    summary = [
-        {
-            "Group": group,
-            "Timings": str(len(members)),
-            "Geometric mean": format_ratio(mean_speed_up(members)),
-            "Worst": format_ratio(min(result.speed_up() for result in members)),
-            "Slower than PyTorch": str(sum(result.speed_up() < 1 for result in members)),
-        }
-        for group, members in groups.items()
-        if members
-    ]
-    worst = [
-        {"Mode": result.mode, "Threads": str(result.threads), **speed_row(result, columns)}
-        for result in sorted(results, key=Result.speed_up)[:WORST_COUNT]
-    ]
-    return f"{markdown_table(summary)}\n\n**The smallest leads**\n\n{markdown_table(worst)}"
+def sweep_table(groups: Mapping[str, Sequence[Result]]) -> str:
+    """A summary of each group, with the workload that it leads on by the least."""
+    rows = []
+    for group, members in groups.items():
+        if members:
+            worst = min(members, key=Result.speed_up)
+            row = {"Group": group, "Timings": str(len(members))}
+            row["Mean"] = format_ratio(mean_speed_up(members))
+            row["Slower than a peer"] = str(sum(result.speed_up() < 1 for result in members))
+            row["Worst"] = format_ratio(worst.speed_up())
+            row["Worst workload"] = f"{worst.name}, {worst.mode}: {worst.shape}"
+            rows.append(row)
+    return markdown_table(rows)
 
 
-def speed_row(result: Result, columns: Columns, with_runtimes: bool = False) -> Row:
-    def fastest(pytorch_only: bool) -> str:
-        peer = result.fastest_peer(pytorch_only=pytorch_only)
-        return f"{format_seconds(result.seconds[peer])}, {peer}"
-
-    row = {"Workload": result.name, "Shape": result.shape}
-    row["Time"] = format_seconds(result.seconds[OURS])
-    row["GFLOP/s"] = f"{result.flops / result.seconds[OURS] / 1e9:,.0f}" if result.flops else ""
-    row["Fastest PyTorch"] = fastest(pytorch_only=True)
-    row["Speed-up"] = format_ratio(result.speed_up(pytorch_only=True))
-    if with_runtimes:
-        row["Fastest of all"] = fastest(pytorch_only=False)
-        row["Against all"] = format_ratio(result.speed_up())
-    return row | {heading: cell(result) for heading, cell in columns.items()}
-
-
-def by_mode_and_threads(results: Iterable[Result]) -> dict[tuple[str, int], list[Result]]:
-    groups: dict[tuple[str, int], list[Result]] = {}
+def left_out_notes(results: Iterable[Result]) -> str:
+    """Says which peers took no part in which workloads, and why."""
+    workloads: dict[tuple[str, str], dict[str, None]] = {}
     for result in results:
-        groups.setdefault((result.mode, result.threads), []).append(result)
+        for peer_and_reason in result.left_out.items():
+            workloads.setdefault(peer_and_reason, {})[result.name] = None
+    notes = []
+    for (peer, reason), names in workloads.items():
+        is_few = len(names) <= MOST_NAMES_IN_A_NOTE
+        where = ", ".join(names) if is_few else f"{len(names)} workloads"
+        notes.append(f"- `{peer}` is left out of {where}: {reason}.")
+    return "\n".join(notes)
+
+
+def describe_result(result: Result) -> str:
+    """Everything that was measured, in one line."""
+    times = result.seconds | result.baseline_seconds
+    parts = [format_ratio(result.speed_up())] if result.peers() else []
+    parts += [f"{name} {format_seconds(seconds)}" for name, seconds in times.items()]
+    parts += [f"{name} {format_bytes(count)}" for name, count in result.peak_bytes.items()]
+    return "; ".join(parts)
+
+
+def group_by(results: Iterable[Result], key: Callable[[Result], Key]) -> dict[Key, list[Result]]:
+    groups: dict[Key, list[Result]] = {}
+    for result in results:
+        groups.setdefault(key(result), []).append(result)
     return groups
 
 
+def describe_threads(threads: int) -> str:
+    return f"{threads} thread{'s' if threads > 1 else ''}"
+
+
 def describe_group(mode: str, threads: int) -> str:
-    return f"{mode[0].upper()}{mode[1:]}, {threads} thread{'s' if threads > 1 else ''}"
+    return f"{mode[0].upper()}{mode[1:]}, {describe_threads(threads)}"
 
 
 def mean_speed_up(results: Iterable[Result], *, pytorch_only: bool = False) -> float:

@@ -2,23 +2,25 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from pytest_benchmark.fixture import BenchmarkFixture
 from torch import Tensor
 
 from bench.gpu import floor_seconds, peak_bytes
-from bench.registry import Call, Workload
+from bench.registry import Builder, Call, LeftOutError, Workload
 from bench.report import OTHER_RUNTIMES, OURS, Result
 
-FEWEST_ROUNDS = 2
 MOST_ROUNDS = 15
 # A turn repeats a quick call for this long, which hides the clock and the cold cache.
 TURN_SECONDS = 0.02
-# A peer this much slower than one of its kind cannot be the fastest, so long calls are spared.
-BEATEN_RATIO = 1.15
-LONG_CALL_SECONDS = 0.25
+# A call this long varies little, and gains little from warming up.
+LONG_CALL_SECONDS = 0.2
+# A peer that is this many times slower than another of its kind sits out the remaining rounds.
+BEATEN_RATIO, BEATEN_RATIO_IF_LONG = 2.0, 1.1
+# Peers whose names start with these compile in their first call, so its time says nothing.
+COMPILING = ("compiled", "numba", "JAX")
 
 
 class Runner:
@@ -32,6 +34,10 @@ class Runner:
     @property
     def calls_per_turn(self) -> int:
         return math.ceil(TURN_SECONDS / self.best_seconds)
+
+    @property
+    def turn_seconds(self) -> float:
+        return self.calls_per_turn * self.best_seconds
 
     def run(self) -> None:
         self.call()
@@ -61,45 +67,101 @@ class Runner:
 def time_workload(
     benchmark: BenchmarkFixture, workload: Workload, result: Result, device: str, seconds: float
 ) -> None:
-    """Fills in `result`. pytest-benchmark times ours, and the peers run between its rounds."""
-    runners = {name: Runner(build(), device) for name, build in workload.contenders.items()}
-    ours = runners[OURS]
-    peers = {name: runner for name, runner in runners.items() if name != OURS}
-
-    first_peer, *others = peers
-    expected = runners[first_peer].first_call()
-    for name in (OURS, *others):  # Ours first, as another contender may share its kernels.
-        check_agreement(runners[name].first_call(), expected, workload.tolerance, name, first_peer)
-    del expected
-    result.first_call_seconds = {name: runner.best_seconds for name, runner in runners.items()}
+    """Fills in `result`. pytest-benchmark times ours, and the others run between its rounds."""
+    ours = Runner(workload.contenders[OURS](), device)
+    peers = _build_peers(workload.contenders, result, device)
+    baselines = {name: Runner(build(), device) for name, build in workload.baselines.items()}
+    _check_first_calls(workload, ours, peers, result)
+    for baseline in baselines.values():
+        baseline.first_call()
+    contenders = {OURS: ours, **peers}
     if device == "cuda":
-        result.peak_bytes = {name: peak_bytes(runner.call) for name, runner in runners.items()}
+        result.first_call_seconds = _best_seconds(contenders)
+        result.peak_bytes = {name: peak_bytes(runner.call) for name, runner in contenders.items()}
     if workload.least_bytes:
         result.floor_seconds = floor_seconds(workload.flops, workload.least_bytes, device)
 
-    # The first round, with nothing left to compile, tells how many more there is time for.
-    start = time.perf_counter()
-    for runner in runners.values():
-        runner.take_turn()
-    rounds = int(seconds / (time.perf_counter() - start))
-    rounds = min(max(rounds, FEWEST_ROUNDS), MOST_ROUNDS)
+    # Everyone gets one look. On a CPU, the first call serves as that if every peer's was long.
+    quickest = min(_best_seconds(peers).values(), default=ours.best_seconds)
+    needs_warm_look = device != "cpu" or quickest < LONG_CALL_SECONDS
+    for name, runner in [*contenders.items(), *baselines.items()]:
+        if needs_warm_look or name.startswith(COMPILING):
+            runner.take_turn()
 
-    def peers_take_turns() -> None:
-        for name, peer in peers.items():
-            if not _is_beaten(name, peers):
-                peer.take_turn()
+    def still_running() -> list[Runner]:
+        unbeaten = [peer for name, peer in peers.items() if not _is_beaten(name, peers)]
+        return [*unbeaten, *baselines.values()]
+
+    def others_take_turns() -> None:
+        for runner in still_running():
+            runner.take_turn()
         wait_for_idle_threads()
 
+    round_seconds = sum(runner.turn_seconds for runner in [ours, *still_running()])
+    rounds = min(max(int(seconds / round_seconds), 1), MOST_ROUNDS)
+    wait_for_idle_threads()
     benchmark.pedantic(
-        ours.run, teardown=peers_take_turns, rounds=rounds - 1, iterations=ours.calls_per_turn
+        ours.run, teardown=others_take_turns, rounds=rounds, iterations=ours.calls_per_turn
     )
     if benchmark.stats is not None:
         ours.best_seconds = min(ours.best_seconds, benchmark.stats["min"])
-    result.seconds = {name: runner.best_seconds for name, runner in runners.items()}
+    result.seconds, result.baseline_seconds = _best_seconds(contenders), _best_seconds(baselines)
+
+
+def _best_seconds(runners: Mapping[str, Runner]) -> dict[str, float]:
+    return {name: runner.best_seconds for name, runner in runners.items()}
+
+
+def _build_peers(builders: Mapping[str, Builder], result: Result, device: str) -> dict[str, Runner]:
+    peers = {}
+    for name, build in builders.items():
+        if name == OURS:
+            continue
+        try:
+            peers[name] = Runner(build(), device)
+        except LeftOutError as reason:
+            result.left_out[name] = str(reason)
+        except ModuleNotFoundError as error:
+            result.left_out[name] = f"{error.name} is not installed"
+    if result.left_out and not peers:
+        raise LeftOutError(f"no peer can take part: {result.left_out}")
+    return peers
+
+
+def _check_first_calls(
+    workload: Workload, ours: Runner, peers: dict[str, Runner], result: Result
+) -> None:
+    """Raises unless ours agrees with the first peer. Removes other peers that do not."""
+    if not peers:
+        ours.first_call()
+        return
+    first_peer, *others = peers
+    expected = peers[first_peer].first_call()
+
+    def check(name: str, runner: Runner) -> None:
+        leeway = (workload.absolute_tolerance, workload.has_nan)
+        actual = runner.first_call()
+        check_agreement(actual, expected, workload.tolerance, name, first_peer, *leeway)
+
+    check(OURS, ours)  # First, as another contender may share its kernels.
+    for name in others:
+        try:
+            check(name, peers[name])
+        except AssertionError:
+            if name.startswith(OURS):  # Ours in another setting, such as a CUDA graph.
+                raise
+            result.left_out[name] = "its results are wrong"
+            del peers[name]
 
 
 def check_agreement(
-    actual: Sequence[Tensor], expected: Sequence[Tensor], tolerance: float, name: str, peer: str
+    actual: Sequence[Tensor],
+    expected: Sequence[Tensor],
+    tolerance: float,
+    name: str,
+    peer: str,
+    absolute_tolerance: float = 0.0,
+    has_nan: bool = False,
 ) -> None:
     """Raises unless each tensor is within a relative L2 distance of its counterpart."""
     for index, (got, wanted) in enumerate(zip(actual, expected, strict=True)):
@@ -107,8 +169,11 @@ def check_agreement(
         if got.shape != wanted.shape:
             raise AssertionError(f"{label} has shape {got.shape}, and {peer}'s {wanted.shape}")
         got, wanted = got.detach().double(), wanted.detach().double()
+        if has_nan:
+            either_is_a_number = ~(got.isnan() & wanted.isnan())
+            got, wanted = got[either_is_a_number], wanted[either_is_a_number]
         error, scale = float((got - wanted).norm()), float(wanted.norm())
-        if not error <= tolerance * scale:
+        if not error <= tolerance * scale + absolute_tolerance:
             raise AssertionError(f"{label} is {error:.2e} from {peer}'s, whose norm is {scale:.2e}")
 
 
@@ -124,11 +189,13 @@ def wait_for_idle_threads() -> None:
             return
 
 
-def _is_beaten(name: str, peers: dict[str, Runner]) -> bool:
+def _is_beaten(name: str, peers: Mapping[str, Runner]) -> bool:
+    """A PyTorch peer is set only against PyTorch peers, since the fastest of those is reported."""
     rivals = (
         peer
         for other, peer in peers.items()
         if name in OTHER_RUNTIMES or other not in OTHER_RUNTIMES
     )
-    bar = BEATEN_RATIO * min(peer.best_seconds for peer in rivals)
-    return peers[name].best_seconds > max(bar, LONG_CALL_SECONDS)
+    fastest = min(peer.best_seconds for peer in rivals)
+    ratio = BEATEN_RATIO_IF_LONG if fastest > LONG_CALL_SECONDS else BEATEN_RATIO
+    return peers[name].best_seconds > ratio * fastest

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 import fastconvlstm
-from bench.registry import Call
+from bench.registry import INFERENCE, TRAINING, Call
 
-INFERENCE, TRAINING = MODES = ("inference", "training")
+MODES = (INFERENCE, TRAINING)
 
 
 @dataclass(frozen=True)

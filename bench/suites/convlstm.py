@@ -1,13 +1,13 @@
 """Layers of published models on the CPU, beside every peer."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import partial
 
 from bench.convlstm import plain, runtimes
 from bench.convlstm.case import INFERENCE, MODES
 from bench.convlstm.workloads import PUBLISHED, workload
 from bench.registry import Builder, Settings, Suite, Workload
+from bench.tables import Subsets, speed_tables
 
 
 def workloads(settings: Settings) -> Iterator[Workload]:
@@ -19,8 +19,8 @@ def workloads(settings: Settings) -> Iterator[Workload]:
             if mode == INFERENCE:
                 peers["ONNX Runtime"] = partial(runtimes.build_onnx_runtime, case)
                 peers["OpenVINO"] = partial(runtimes.build_openvino, case)
-            # A 1x1 kernel has no multiplications to save, so it would say nothing in the mean.
-            yield replace(workload(name, case, mode, peers), in_mean=case.kernel > 1)
+            yield workload(name, case, mode, peers)
 
 
-SUITE = Suite(workloads, chart_title="ConvLSTM")
+SUBSETS: Subsets = {"k >= 3": lambda result: PUBLISHED[result.name].kernel >= 3}
+SUITE = Suite(workloads, tables=partial(speed_tables, subsets=SUBSETS))

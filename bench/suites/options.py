@@ -10,7 +10,7 @@ from bench.convlstm.case import INFERENCE, MODES, Case
 from bench.convlstm.workloads import workload
 from bench.registry import Settings, Suite, Workload
 from bench.report import Result
-from bench.tables import Columns, side_by_side
+from bench.tables import Columns, format_ratio, side_by_side
 
 BASE = Case(4, 8, 16, 32, (24, 24), 3)
 SMALL = Case(2, 4, 16, 32, (12, 12), 3)  # Without hardware bf16, PyTorch is very slow at it.
@@ -60,7 +60,7 @@ def workloads(settings: Settings) -> Iterator[Workload]:
 
 
 def tables(results: Sequence[Result], columns: Columns) -> str:
-    return f"Speed-up over the faster plain loop:\n\n{side_by_side(results)}"
+    return side_by_side(results, lambda result: format_ratio(result.speed_up()))
 
 
 SUITE = Suite(workloads, seconds=0.5, tables=tables)

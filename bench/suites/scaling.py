@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from operator import attrgetter
 
 from bench.convlstm.case import MODES, Case
 from bench.convlstm.workloads import workload
@@ -9,10 +10,10 @@ from bench.registry import Settings, Suite, Workload
 from bench.report import OURS, Result
 from bench.tables import (
     Columns,
-    by_mode_and_threads,
     format_bytes,
     format_ratio,
     format_seconds,
+    group_by,
     markdown_table,
 )
 
@@ -31,7 +32,7 @@ def workloads(settings: Settings) -> Iterator[Workload]:
 
 def tables(results: Sequence[Result], columns: Columns) -> str:
     rows = []
-    for (mode, threads), group in by_mode_and_threads(results).items():
+    for (mode, threads), group in group_by(results, attrgetter("mode", "threads")).items():
         base = next((result for result in group if result.name == "base"), None)
         for result in group:
             seconds, peak = result.seconds[OURS], result.peak_bytes[OURS]

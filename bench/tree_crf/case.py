@@ -1,5 +1,7 @@
 """One CRF problem: its sizes, its trees and its seeded tensors."""
 
+import functools
+import math
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -8,9 +10,15 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-TRAINING, DECODING, MARGINALS, LOG_PARTITION = "training", "decoding", "marginals", "log-partition"
+from bench.registry import TRAINING
+from bench.tree_crf.scores import STRUCTURES, draw_labels
+
+DECODING, MARGINALS, LOG_PARTITION = "decoding", "marginals", "log-partition"
 MARGINALS_TRAINING = "training through marginals"
 MODES = (TRAINING, DECODING, MARGINALS, LOG_PARTITION, MARGINALS_TRAINING)
+
+UNKNOWN = -100
+FEWEST_LANES = 8  # One vector of float32, with AVX2.
 
 # Gives the parents of one tree with that many nodes.
 TreeMaker = Callable[[random.Random, int], list[int]]
@@ -58,6 +66,7 @@ class Tensors(NamedTuple):
     parents: Tensor
     mask: Tensor | None
     labels: Tensor
+    has_unknown_labels: bool = False
 
     @property
     def scores(self) -> Sequence[Tensor]:
@@ -73,27 +82,58 @@ class Case:
     tables: Literal["shared", "per edge", "per sample"] = "shared"
     own_trees: bool = False  # They differ in size too, and are padded.
     device: str = "cpu"
+    structure: str | None = None  # One of `STRUCTURES`, or None for unit noise.
+    unknown_share: float = 0.0  # Of the labels. Any share above zero means at least one label.
 
     def __str__(self) -> str:
         tree = self.tree.__name__.replace("_", " ") + (" per sample" if self.own_trees else "")
-        tables = "" if self.tables == "shared" else f", table {self.tables}"
-        return f"B={self.batch} N={self.nodes} K={self.labels}, {tree}{tables}"
+        parts = [f"B={self.batch} N={self.nodes} K={self.labels}", tree]
+        parts += [f"table {self.tables}"] * (self.tables != "shared")
+        parts += [self.structure or "", "unknown labels" * bool(self.unknown_share)]
+        return ", ".join(filter(None, parts))
+
+    @property
+    def suits_lanes(self) -> bool:
+        """Whether a CPU's vectors can hold one label of several samples."""
+        is_shared = not self.own_trees and self.tables != "per sample"
+        return is_shared and self.batch >= FEWEST_LANES and self.device == "cpu"
 
     def tensors(self, requires_grad: bool, dtype: torch.dtype = torch.float32) -> Tensors:
-        rng = random.Random(0)
-        torch.manual_seed(0)
-        batch, nodes, size = self.batch, self.nodes, self.labels
-        mask = None
-        if self.own_trees:
-            lengths = [nodes, *(rng.randint(-(-nodes // 8), nodes) for _ in range(batch - 1))]
-            parents = torch.tensor([self.tree(rng, n) + [-1] * (nodes - n) for n in lengths])
-            mask = (torch.arange(nodes) < torch.tensor(lengths)[:, None]).to(self.device)
-        else:
-            parents = torch.tensor(self.tree(rng, nodes))
-        leading = {"shared": (), "per edge": (nodes,), "per sample": (batch, nodes)}[self.tables]
+        """A contender's own copy of the scores."""
+        drawn = _draw(self)
         emissions, transitions, start = (
-            torch.randn(shape).to(self.device, dtype).requires_grad_(requires_grad)
-            for shape in ((batch, nodes, size), (*leading, size, size), (size,))
+            score.to(self.device, dtype, copy=True).requires_grad_(requires_grad)
+            for score in drawn.scores
         )
-        labels = torch.randint(size, (batch, nodes)).to(self.device)
-        return Tensors(emissions, transitions, start, parents.to(self.device), mask, labels)
+        parents, labels = drawn.parents.to(self.device), drawn.labels.to(self.device)
+        mask = None if drawn.mask is None else drawn.mask.to(self.device)
+        return Tensors(emissions, transitions, start, parents, mask, labels, self.unknown_share > 0)
+
+
+@functools.lru_cache(maxsize=2)  # A workload's case, and its baseline's.
+def _draw(case: Case) -> Tensors:
+    rng = random.Random(0)
+    torch.manual_seed(0)
+    batch, nodes, size = case.batch, case.nodes, case.labels
+    mask = None
+    if case.own_trees:
+        lengths = [nodes, *(rng.randint(-(-nodes // 8), nodes) for _ in range(batch - 1))]
+        parents = torch.tensor([case.tree(rng, n) + [-1] * (nodes - n) for n in lengths])
+        mask = torch.arange(nodes) < torch.tensor(lengths)[:, None]
+    else:
+        parents = torch.tensor(case.tree(rng, nodes))
+    leading = {"shared": (), "per edge": (nodes,), "per sample": (batch, nodes)}[case.tables]
+    emissions, transitions, start = (
+        torch.randn(shape) for shape in ((batch, nodes, size), (*leading, size, size), (size,))
+    )
+    labels = torch.randint(size, (batch, nodes))
+    if case.structure:
+        structure = STRUCTURES[case.structure]
+        allowed = structure.is_allowed(torch.arange(size)[:, None], torch.arange(size))
+        labels = draw_labels(rng, allowed, parents, batch)
+        emissions = structure.emissions(emissions, labels)
+        transitions.masked_fill_(~allowed, -math.inf)
+        start.masked_fill_(~allowed[0], -math.inf)
+    unknown = torch.randperm(labels.numel())[: math.ceil(case.unknown_share * labels.numel())]
+    labels.view(-1)[unknown] = UNKNOWN
+    return Tensors(emissions, transitions, start, parents, mask, labels)

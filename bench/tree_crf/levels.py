@@ -10,20 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bench.tree_crf.case import Tensors
+from bench.tree_crf.case import UNKNOWN, Tensors
+from bench.tree_crf.scores import as_forest, node_depths
 
 # Decoding adds tables to scores in pieces of this many values, which stay in a CPU's cache.
 PIECE = {"cpu": 2**19, "cuda": 2**28}
-
-
-def node_depths(parents: Tensor) -> Tensor:
-    """By pointer doubling, with one more node as every root's ancestor."""
-    ancestors = torch.cat([parents, parents.new_full([1], -1)])
-    depths = (ancestors >= 0).long()
-    ancestors %= len(ancestors)
-    while (further := depths.index_select(0, ancestors)).any():
-        depths, ancestors = depths + further, ancestors.index_select(0, ancestors)
-    return depths[:-1]
+# It stands for -inf, with which the gradient of `logsumexp` would be NaN.
+FORBIDDEN = -1e4
 
 
 class Levels:
@@ -37,8 +30,7 @@ class Levels:
         parents, device = tensors.parents, tensors.parents.device
         self.flat = parents.dim() == 2 or tensors.transitions.dim() == 4
         if self.flat:
-            offsets = nodes * torch.arange(batch, device=device)[:, None]
-            parents = torch.where(parents < 0, -1, parents + offsets).flatten()
+            parents = as_forest(parents, batch)
         depths = node_depths(parents)
         if tensors.mask is None:
             order = depths.argsort(stable=True)
@@ -50,6 +42,7 @@ class Levels:
         widths = depths[order].bincount()
         self.order, self.widths = order, widths.tolist()
         self.in_order = not self.flat and order.equal(torch.arange(nodes, device=device))
+        self.is_chain = self.in_order and len(self.widths) == nodes
         self.roots = self.widths[0]
         self.parents = positions[parents[order[self.roots :]]]
         within_level = self.parents - (widths.cumsum(0) - widths)[depths[order[self.roots :]] - 1]
@@ -83,17 +76,21 @@ class Levels:
         else:
             beliefs[depth - 1] = above.index_add(0, self.level_parents[depth], messages)
 
+    def _weights(self, tables: Tensor) -> Tensor:
+        return tables.exp() if self.axis == 1 else tables.exp().mT
+
+    def _messages(self, weights: Tensor, beliefs: Tensor) -> Tensor:
+        return (weights @ beliefs.exp() if self.axis == 1 else beliefs.exp() @ weights).log()
+
     def _log_partitions(self, emissions: Tensor, tables: Tensor) -> Tensor:
-        weights = tables.exp() if self.axis == 1 else tables.exp().mT
-        if self.in_order and len(self.widths) == len(emissions):
+        weights = self._weights(tables)
+        if self.is_chain:
             return self._along_chain(emissions, weights)
         beliefs, by_level = self._split(emissions), self._split_tables(weights)
         tops = []
         for depth in range(len(beliefs) - 1, 0, -1):
             top = beliefs[depth].detach().amax(self.axis, keepdim=True)
-            own = (beliefs[depth] - top).exp()
-            sums = by_level[depth] @ own if self.axis == 1 else own @ by_level[depth]
-            self._receive(beliefs, depth, sums.log())
+            self._receive(beliefs, depth, self._messages(by_level[depth], beliefs[depth] - top))
             tops.append(top)
         roots = beliefs[0].logsumexp(self.axis)
         by_node = torch.cat([roots, *(top.squeeze(self.axis) for top in reversed(tops))])
@@ -124,14 +121,23 @@ class Levels:
 
     def loss(self) -> Tensor:
         emissions, tables = self._scores()
-        labels, size = self._by_node(self.tensors.labels), emissions.shape[2]
+        score = self._partial_score if self.tensors.has_unknown_labels else self._score
+        gold = score(emissions, tables, self._by_node(self.tensors.labels))
+        return (self._log_partitions(emissions, tables).sum() - gold) / len(self.tensors.labels)
+
+    def _partial_score(self, emissions: Tensor, tables: Tensor, labels: Tensor) -> Tensor:
+        every_label = torch.arange(emissions.shape[2], device=labels.device)
+        is_other = (labels[..., None] != every_label) & (labels[..., None] != UNKNOWN)
+        return self._log_partitions(emissions.masked_fill(is_other, FORBIDDEN), tables).sum()
+
+    def _score(self, emissions: Tensor, tables: Tensor, labels: Tensor) -> Tensor:
+        size = emissions.shape[2]
         pairs = labels.index_select(0, self.parents) * size + labels[self.roots :]
         if tables.dim() == 3:
             pairs += self.tables[:, None] * size**2
         gold = emissions.gather(2, labels[..., None]).sum()
         gold = gold + tables.flatten().gather(0, pairs.flatten()).sum()
-        gold = gold + self.tensors.start.gather(0, labels[: self.roots].flatten()).sum()
-        return (self._log_partitions(emissions, tables).sum() - gold) / len(self.tensors.labels)
+        return gold + self.tensors.start.gather(0, labels[: self.roots].flatten()).sum()
 
     def _best_messages(self, tables: Tensor, beliefs: Tensor) -> Tensor:
         size = tables.shape[-1]
@@ -171,3 +177,17 @@ class Levels:
             padded = by_node.new_full([shape.numel()], -1)
             return padded.index_copy_(0, self.order, by_node[:, 0]).view(shape)
         return torch.empty_like(by_node).index_copy_(0, self.order, by_node).T
+
+
+class LogSpaceLevels(Levels):
+    """Sums with `logsumexp`, which cannot underflow but takes an exponential for each pair."""
+
+    def __init__(self, tensors: Tensors) -> None:
+        super().__init__(tensors, batch_last=False)
+        self.is_chain = False  # The shortcut for chains multiplies exponentials.
+
+    def _weights(self, tables: Tensor) -> Tensor:
+        return tables.clamp_min(FORBIDDEN)
+
+    def _messages(self, weights: Tensor, beliefs: Tensor) -> Tensor:
+        return (weights[..., None, :, :] + beliefs[:, :, None]).logsumexp(3)

@@ -2,23 +2,35 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from bench.registry import Builder, Call, Workload
-from bench.report import OURS
+from bench.compiling import compile_once
+from bench.registry import Builder, Call, LeftOutError, Workload, left_out
+from bench.report import OTHER_RUNTIMES, OURS
 from bench.timing import check_agreement
 from bench.tree_crf import case as cases
-from bench.tree_crf.case import Case, Tensors
-from bench.tree_crf.levels import Levels
+from bench.tree_crf.case import DECODING, TRAINING, Case, Tensors
+from bench.tree_crf.levels import Levels, LogSpaceLevels
+from bench.tree_crf.libraries import Hmmlearn, PytorchCRF, TorchStruct
 from fastconvlstm import functional
 
 TOLERANCE = 1e-3
 # The peers' float32 sums are less precise than ours. They may settle a near tie differently, and on
 # a large star their gradients of marginals are 5e-3 off, so ours are checked against float64 too.
-PEER_TOLERANCES = {cases.DECODING: 1e-2, cases.MARGINALS_TRAINING: 3e-2}
+PEER_TOLERANCES = {DECODING: 1e-2, cases.MARGINALS_TRAINING: 3e-2}
+# Where a root's label is all but certain, the gradient of `start` is only the rounding of 1 - 1.
+ROUNDING_OF_CERTAIN_LABELS = 1e-4
+
+MOST_LEVELS_TO_COMPILE = 4
+TOO_SLOW_TO_COMPILE = "torch.compile unrolls the levels, which takes minutes"
+MOST_STEPS_IN_PYTHON = 10_000
+
+# Takes the problem, and has a method for each mode that it is asked to run.
+Contender = Callable[[Tensors], Any]
 
 PUBLISHED = {
     "event": Case(80, 5, 5, cases.event_tree, "per edge"),
@@ -28,11 +40,13 @@ PUBLISHED = {
     "ontology": Case(64, 4825, 2, cases.random_tree, "per edge"),
     "latent": Case(64, 784, 128, cases.pixel_tree, "per edge"),
 }
+# A genome or a sensor's record, as users of hidden Markov models have them.
+LONG_CHAIN = Case(1, 100_000, 4, cases.chain)
 
 
 class Ours:
     def __init__(self, tensors: Tensors) -> None:
-        emissions, transitions, start, parents, mask, labels = tensors
+        emissions, transitions, start, parents, mask, labels, _ = tensors
 
         def bind(function: Callable[..., Tensor], *rest: Tensor) -> Callable[[], Tensor]:
             return partial(function, emissions, transitions, parents, *rest, start=start, mask=mask)
@@ -47,77 +61,36 @@ class Ours:
             return self._marginals()
 
 
-class PytorchCRF:
-    def __init__(self, tensors: Tensors) -> None:
-        import torchcrf
-
-        self.tensors = tensors
-        self.crf = torchcrf.CRF(len(tensors.start), batch_first=True)
-        del self.crf.transitions, self.crf.start_transitions, self.crf.end_transitions
-        self.crf.transitions, self.crf.start_transitions = tensors.transitions, tensors.start
-        self.crf.end_transitions = torch.zeros_like(tensors.start)
-
-    def loss(self) -> Tensor:
-        return -self.crf(self.tensors.emissions, self.tensors.labels, reduction="mean")
-
-    def decode(self) -> Tensor:
-        return torch.tensor(
-            self.crf.decode(self.tensors.emissions), device=self.tensors.start.device
-        )
-
-
-class TorchStruct:
-    def __init__(self, tensors: Tensors) -> None:
-        self.tensors = tensors
-
-    def _distribution(self) -> Any:
-        import torch_struct
-
-        emissions, transitions, start = self.tensors.scores
-        edges = emissions[:, 1:, :, None] + transitions.T  # It indexes [next label, label].
-        first = edges[:, :1] + (emissions[:, 0] + start)[:, None, None]
-        return torch_struct.LinearChainCRF(torch.cat([first, edges[:, 1:]], 1))
-
-    def loss(self) -> Tensor:
-        chain, labels = self._distribution(), self.tensors.labels
-        pairs = labels[:, 1:] * len(self.tensors.start) + labels[:, :-1]
-        gold = chain.log_potentials.flatten(2).gather(2, pairs[..., None]).sum((1, 2))
-        return (chain.partition - gold).mean()
-
-    def decode(self) -> Tensor:
-        edges = self._distribution().argmax
-        return torch.cat([edges[:, :1].sum(2), edges.sum(3)], 1).argmax(2)
-
-
-def build(
-    contender: Callable[[Tensors], Any], case: Case, mode: str, dtype: torch.dtype = torch.float32
-) -> Call:
-    tensors = case.tensors(mode in (cases.TRAINING, cases.MARGINALS_TRAINING), dtype)
+def build(contender: Contender, case: Case, mode: str, dtype: torch.dtype = torch.float32) -> Call:
+    tensors = case.tensors(mode in (TRAINING, cases.MARGINALS_TRAINING), dtype)
     tensors.emissions.requires_grad |= mode == cases.MARGINALS
     # Trees that come with the batch are new at every call, and so is whatever is found from them.
-    fixed = None if case.own_trees else contender(tensors)
+    first = contender(tensors)
 
     def crf() -> Any:
-        return fixed or contender(tensors)
+        return contender(tensors) if case.own_trees else first
 
     incoming = None
     if mode == cases.MARGINALS_TRAINING:
+        torch.manual_seed(1)
         incoming = torch.randn_like(tensors.emissions, dtype=torch.float32).to(dtype)
 
     def differentiate(result: Tensor) -> Sequence[Tensor]:
         return [result, *torch.autograd.grad(result, tensors.scores, incoming)]
 
     calls: dict[str, Call] = {
-        cases.TRAINING: lambda: differentiate(crf().loss()),
+        TRAINING: lambda: differentiate(crf().loss()),
         cases.MARGINALS_TRAINING: lambda: differentiate(crf().marginals(create_graph=True)),
-        cases.DECODING: lambda: [crf().decode()],
+        DECODING: lambda: [crf().decode()],
         cases.MARGINALS: lambda: [crf().marginals()],
         cases.LOG_PARTITION: lambda: [crf().log_partition()],
     }
+    if hasattr(first, "loss_and_gradients"):  # It lives outside PyTorch's autograd.
+        calls[TRAINING] = first.loss_and_gradients
     return calls[mode]
 
 
-def build_through_marginals(contender: Callable[[Tensors], Any], case: Case) -> Call:
+def build_through_marginals(contender: Contender, case: Case) -> Call:
     """Leaves out of the results the gradient of `start`, which may be nothing but rounding."""
     call = build(contender, case, cases.MARGINALS_TRAINING)
     return lambda: call()[:-1]
@@ -137,22 +110,76 @@ def build_ours_through_marginals(case: Case) -> Call:
     return build_through_marginals(Ours, case)
 
 
-def workload(name: str, case: Case, mode: str, libraries: bool = False) -> Workload:
-    """With `libraries`, a chain also runs on the packages that are made for chains."""
-    contenders: dict[str, Callable[[Tensors], Any]] = {OURS: Ours}
-    contenders["levels"] = partial(Levels, batch_last=False)
+def _numba(tensors: Tensors) -> Any:
+    from bench.tree_crf.numba_peer import Numba
+
+    return Numba(tensors)
+
+
+def _jax(tensors: Tensors) -> Any:
+    from bench.tree_crf.jax_peer import Jax
+
+    return Jax(tensors)
+
+
+def _compiled_levels(tensors: Tensors) -> Any:
+    levels = Levels(tensors, batch_last=True)
+    if len(levels.widths) > MOST_LEVELS_TO_COMPILE:
+        raise LeftOutError(TOO_SLOW_TO_COMPILE)
+    return SimpleNamespace(loss=compile_once(levels.loss), decode=compile_once(levels.decode))
+
+
+def _pytorch_peers(case: Case) -> dict[str, Contender]:
+    peers: dict[str, Contender] = {}
+    if case.structure:  # Products of exponentials may underflow, so the check needs this one.
+        peers["levels in log space"] = LogSpaceLevels
+    peers["levels"] = partial(Levels, batch_last=False)
     if not case.own_trees and case.tables != "per sample":
-        contenders["levels, batch last"] = partial(Levels, batch_last=True)
-    if libraries and case.tree is cases.chain:
-        contenders["pytorch-crf"] = PytorchCRF
+        peers["levels, batch last"] = partial(Levels, batch_last=True)
+    return peers
+
+
+def _peers_for_published(case: Case) -> dict[str, Contender]:
+    """The packages that are made for chains, and the peers that are compiled for each shape."""
+    peers: dict[str, Contender] = {}
+    is_chain = case.tree is cases.chain and case.tables == "shared"
+    if is_chain:
+        peers["pytorch-crf"] = PytorchCRF
         if case.labels <= 32 or case.device != "cpu":  # Its memory grows with the cube.
-            contenders["torch-struct"] = TorchStruct
+            peers["torch-struct"] = TorchStruct
+    if case.device == "cpu":
+        if is_chain:
+            peers |= {"hmmlearn": Hmmlearn, "JAX": _jax}
+        peers["numba"] = _numba
+        if not case.own_trees:  # Other trees would mean another graph at every call.
+            peers["compiled levels"] = _compiled_levels
+    return peers
+
+
+def workload(name: str, case: Case, mode: str, every_peer: bool = False) -> Workload:
+    """Without `every_peer`, it has only the peers that take no time to set up for a new shape."""
+    contenders: dict[str, Contender] = {OURS: Ours, **_pytorch_peers(case)}
+    if every_peer:
+        contenders |= _peers_for_published(case)
+    elif mode in (TRAINING, DECODING) and case.suits_lanes and not case.unknown_share:
+        contenders["numba"] = _numba
+    if case.nodes > MOST_STEPS_IN_PYTHON and case.tree is cases.chain:
+        contenders = {name: x for name, x in contenders.items() if name in (OURS, *OTHER_RUNTIMES)}
     builders: dict[str, Builder] = {
         name: partial(build, contender, case, mode) for name, contender in contenders.items()
     }
+    if len(contenders.keys() - OTHER_RUNTIMES) == 1:
+        builders["PyTorch"] = left_out("a loop in Python takes seconds over so long a chain")
     if mode == cases.MARGINALS_TRAINING:
         builders = {
             name: partial(build_through_marginals, x, case) for name, x in contenders.items()
         }
         builders[OURS] = partial(build_ours_through_marginals, case)
-    return Workload(name, mode, builders, str(case), tolerance=PEER_TOLERANCES.get(mode, TOLERANCE))
+    return Workload(
+        name,
+        mode,
+        builders,
+        str(case),
+        tolerance=PEER_TOLERANCES.get(mode, TOLERANCE),
+        absolute_tolerance=ROUNDING_OF_CERTAIN_LABELS if case.structure else 0.0,
+    )

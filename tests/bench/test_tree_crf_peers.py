@@ -1,10 +1,17 @@
+from dataclasses import replace
+
 import pytest
+import torch
 
 from bench.report import OURS
 from bench.timing import check_agreement
 from bench.tree_crf import case as cases
 from bench.tree_crf import workloads
+from bench.tree_crf.scores import STRUCTURES
 from bench.tree_crf.workloads import workload
+from tests.bench.peers import check_peers
+
+SLOW_TO_COMPILE = ("compiled levels", "numba")
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
@@ -22,10 +29,43 @@ from bench.tree_crf.workloads import workload
     ids=str,
 )
 def test_every_peer_computes_what_we_do(case, mode):
-    libraries = mode in (cases.TRAINING, cases.DECODING) and case.tables == "shared"
-    contenders = workload("small", case, mode, libraries).contenders
-    for name, build in contenders.items():
-        check_agreement(build()(), contenders[OURS]()(), 1e-4, name, OURS)
+    is_published_mode = mode in (cases.TRAINING, cases.DECODING)
+    small = workload("small", case, mode, every_peer=is_published_mode)
+    check_peers(replace(small, tolerance=1e-4), skip=SLOW_TO_COMPILE)
+
+
+@pytest.mark.parametrize("mode", [cases.TRAINING, cases.DECODING])
+@pytest.mark.parametrize(
+    "case",
+    [
+        cases.Case(16, 40, 5, cases.chain),
+        cases.Case(16, 20, 3, cases.random_tree, "per edge"),
+        cases.Case(1, 200, 5, cases.chain),
+        cases.Case(16, 20, 5, cases.random_tree, own_trees=True),
+    ],
+    ids=str,
+)
+def test_numba_computes_what_we_do_in_both_layouts_and_on_two_threads(case, mode, monkeypatch):
+    numba_peer = pytest.importorskip("bench.tree_crf.numba_peer")
+    monkeypatch.setattr(numba_peer, "SCORES_PER_THREAD", 1)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    ours, numba = (workloads.build(each, case, mode) for each in (workloads.Ours, numba_peer.Numba))
+    check_agreement(numba(), ours(), 1e-4, "numba", OURS)
+
+
+@pytest.mark.parametrize("mode", [cases.TRAINING, cases.DECODING, cases.MARGINALS])
+@pytest.mark.parametrize("unknown_share", [0.0, 0.4])
+@pytest.mark.parametrize("structure", STRUCTURES)
+def test_structured_scores_have_allowed_labels_and_a_peer_that_is_right(
+    structure, unknown_share, mode
+):
+    own_trees = bool(unknown_share)
+    case = cases.Case(
+        3, 20, 7, cases.random_tree if own_trees else cases.chain, "shared", own_trees
+    )
+    case = replace(case, structure=structure, unknown_share=unknown_share)
+    assert (case.tensors(False).labels == cases.UNKNOWN).sum() == 60 * unknown_share
+    check_peers(workload("small", case, mode).without(lambda peer: True))
 
 
 @pytest.mark.parametrize("score", ["emissions", "transitions", "start"])
