@@ -46,13 +46,18 @@ test-sanitize: $(VENV)/installed-sanitize ## Run the C++ kernels' tests under AS
 	"$(BIN)/python" -m pytest --capture=sys -p no:benchmark tests/ops -k "not triton" $(ARGS); \
 	status=$$?; $(MAKE) setup && exit $$status
 
+test-emulated: setup ## Run every GPU kernel family and dtype on the PTX emulator, for sm_80 and sm_90
+	for card in 80 90; do \
+	OMP_NUM_THREADS=1 "$(BIN)/python" -m pytest -n 2 --dist worksteal -p no:benchmark \
+	-p tests.emulator.plugin --card $$card tests/ops -k test_emulated $(ARGS) || exit 1; done
+
 test-package: ## Install a wheel, an sdist and a git URL, and run the README's first example
 	PYTHON="$(PYTHON)" bash .ci/check-packages $(REQUIRE)
 
-bench: $(VENV)/installed-bench ## Run the CPU benchmarks, and print and save their tables
+bench: $(VENV)/installed-peers ## Run the CPU benchmarks, and print and save their tables
 	"$(BIN)/python" -m bench $(ARGS)
 
-bench-publish: $(VENV)/installed-bench ## Do the same, and update bench/results and the docs
+bench-publish: $(VENV)/installed-peers ## Do the same, and update bench/results and the docs
 	"$(BIN)/python" -m bench --publish $(ARGS)
 
 test-oldest: ## Test the ops and layers on the oldest supported torch and triton, in their own venv

@@ -6,7 +6,6 @@ python examples/predict_frames.py --data radar --no-data 255    # folders of ima
 
 import argparse
 import itertools
-import json
 import random
 import time
 from collections.abc import Callable, Sequence
@@ -20,6 +19,7 @@ from tqdm import trange
 import fastconvlstm
 from next_frame import clips, picture, speed
 from training.command_line import UsageError, check_loss, number, run_script, script_parser
+from training.saving import write_json, write_tensors
 
 PATCH = 2  # The recurrence runs on patches of 2x2 pixels, which widens its view.
 WARM_UP = 2  # Motion shows only from the second frame on, so scoring starts at the third.
@@ -68,7 +68,7 @@ def squared_error(prediction: Tensor, window: Tensor) -> tuple[Tensor, Tensor]:
     previous, truth = window[WARM_UP - 1 : -1], window[WARM_UP:]
     is_scored = (previous + truth).isfinite()
     error = torch.where(is_scored, prediction[WARM_UP - 1 :] - truth, 0)
-    return error.square().sum(), is_scored.sum()
+    return error.square().sum(dtype=torch.float64), is_scored.sum()
 
 
 def loss_of(model: FramePredictor, window: Tensor) -> Tensor:
@@ -136,7 +136,7 @@ def parse_options(arguments: Sequence[str] | None) -> argparse.Namespace:
         parser.add_argument(name, help=meaning, default=default, **settings)  # type: ignore[arg-type]
 
     side = number(int, 1, 8192)
-    add("--data", "a folder of images, or of such folders, each a clip", type=Path)
+    add("--data", "a folder of images or a .npy file, or a folder of such clips", type=Path)
     add("--held-out", "the clips to test on, else the last fifth", type=Path, nargs="+")
     add("--no-data", "the pixel value, or palette index, that means no data", type=float)
     add(
@@ -180,9 +180,8 @@ def main(arguments: Sequence[str] | None = None) -> Path:
     start = time.perf_counter()
     train(model, draw, options.steps, options.learning_rate)
     training_seconds = time.perf_counter() - start
-    torch.save(
-        {"format_version": 1, "sizes": sizes, "model": model.state_dict()}, folder / "model.pt"
-    )
+    saved = {"format_version": 1, "sizes": sizes, "model": model.state_dict()}
+    write_tensors(folder / "model.pt", saved)
 
     model_error, repeat_error = evaluate(model, windows)
     print(f"\nMean squared error on {data.held_out_name}")
@@ -205,7 +204,7 @@ def main(arguments: Sequence[str] | None = None) -> Path:
         "step_seconds": {"fastconvlstm": ours, "plain": plain},
         "options": vars(options),
     }
-    (folder / "metrics.json").write_text(json.dumps(metrics, indent=2, default=str) + "\n")
+    write_json(folder / "metrics.json", metrics)
     shown = max(windows, key=len)
     with torch.no_grad():
         prediction = model(shown[:-1, None].to(device))[WARM_UP - 1 :, 0].cpu()

@@ -24,7 +24,8 @@ from training import reports
 from training.command_line import Recipes, number, parse_with_recipe, run_script, training_parser
 from training.loop import Task, accelerator_for, cosine_decay, fit
 from training.repeats import Metrics, run_repeats
-from training.run_folder import METRICS, claim_folder, write_json
+from training.run_folder import METRICS, claim_folder
+from training.saving import write_json
 
 MODELS = ("baseline", "lstm-i", "lstm-w", "lstm-crf")
 SLOT_METRICS = tuple(f"{slot.lower()}_accuracy" for slot in SLOTS)

@@ -4,7 +4,8 @@
     python examples/train_interactions.py --data jpl --out runs/jpl --recipe paper --repeats 10
 
 --data is a folder for each class (of videos, or of folders of frames), a folder of videos named
-<set>_<class>, or a CSV file with the columns path and label.
+<set>_<class>, a CSV file with the columns path and label, or a list of UCF101, Kinetics or
+mmaction2.
 """
 
 import argparse
@@ -79,6 +80,8 @@ RECIPES: Recipes = {
 def parse_options(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser = training_parser(__doc__, RECIPES)
     add, switch = parser.add_argument, argparse.BooleanOptionalAction
+    add("--test-data", type=Path, help="a second folder or list, to hold out")
+    add("--root", type=Path, help="the folder that a list's paths start from")
     add("--model", choices=("convlstm", "lrcn"), default="convlstm")
     add("--iterations", type=number(int, 1))
     add("--backbone", help="alexnet, or a model of timm")
@@ -103,7 +106,7 @@ def parse_options(arguments: Sequence[str] | None) -> argparse.Namespace:
 
 def main(arguments: Sequence[str] | None = None) -> None:
     options = parse_options(arguments)
-    clips = find_clips(options.data)
+    clips = find_clips(options.data, test=options.test_data, root=options.root)
     for seed in range(options.seed, options.seed + options.repeats):
         split_clips(clips, seed, options.held_out)  # an impossible split stops the run now
     clip_format = ClipFormat(

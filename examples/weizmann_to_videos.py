@@ -7,6 +7,7 @@ Reading it needs scipy.
 """
 
 import csv
+import io
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -15,6 +16,7 @@ import numpy as np
 from scipy.io import loadmat
 
 from training.command_line import UsageError, run_script, script_parser
+from training.saving import atomic_file
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -37,8 +39,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
         write_video(options.out / label / f"{name}.mp4", np.moveaxis(masks > 0, -1, 0))
         split = ("test" if person in options.test else "train") if options.test else ""
         rows.append((f"{label}/{name}.mp4", label, person, split))
-    with (options.out / "clips.csv").open("w", newline="", encoding="utf-8") as file:
-        csv.writer(file).writerows(rows)
+    csv.writer(table := io.StringIO()).writerows(rows)
+    with atomic_file(options.out / "clips.csv") as file:
+        file.write(table.getvalue().encode())
 
 
 def read_masks(path: str) -> dict[str, np.ndarray]:
@@ -50,7 +53,7 @@ def read_masks(path: str) -> dict[str, np.ndarray]:
 
 
 def write_video(path: Path, masks: np.ndarray) -> None:
-    with av.open(path, "w") as container:
+    with atomic_file(path) as file, av.open(file, "w", format="mp4") as container:
         stream = container.add_stream("libx264", rate=25, options={"threads": "1"})
         stream.height, stream.width = masks.shape[1:]
         for mask in masks:

@@ -10,11 +10,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastconvlstm.data.frames import frame_folders, frame_paths, read_frames, share_color_scale
+from fastconvlstm.data.clips import side_of
+from fastconvlstm.data.frame_files import frame_clips, frame_paths
+from fastconvlstm.data.frames import frame_readers, read_frames, share_color_scale
 from training.command_line import UsageError
 
 CANVAS_SIDE, DIGIT_SIDE, TOP_SPEED = 32, 14, 2
 MAX_BYTES = 8 * 2**30
+MAX_VALUE = 5e18  # The square of a difference must fit in float32. Fills start at 1e20.
 
 
 class Clips(NamedTuple):
@@ -52,11 +55,12 @@ def moving_digits(frames: int, generator: random.Random) -> Clips:
 
 
 def folder_clips(options: argparse.Namespace) -> Clips:
-    """Reads each folder of images under `options.data` as a clip, and holds out whole clips."""
+    """Reads each folder of images or array under `options.data`, and holds out whole clips."""
     folders = _usable_folders(options.data, options.frames)
     held_out = _choose_held_out(folders, options.held_out)
     indices = options.palette == "indices" or (
         options.palette == "auto"
+        and all(map(Path.is_dir, folders.values()))
         and share_color_scale(path for folder in folders.values() for path in frame_paths(folder))
     )
     clips = {}
@@ -68,12 +72,21 @@ def folder_clips(options: argparse.Namespace) -> Clips:
             no_data=options.no_data,
             indices=indices,
         )
-        values = "palette indices" if indices else "colour" if clip.shape[1] == 3 else "grey"
-        print(f"{name}: {len(clip)} frames, read at {clip.shape[3]}x{clip.shape[2]} as {values}")
+        low, high = _value_range(clip)
+        if max(-low, high) > MAX_VALUE:
+            _refuse_fill(folder, options.no_data)
+        kind = {1: "grey", 3: "colour"}.get(clip.shape[1], f"{clip.shape[1]} bands")
+        print(
+            f"{name}: {len(clip)} frames, read at {clip.shape[3]}x{clip.shape[2]} as "
+            f"{'palette indices' if indices else kind}, from {low:.4g} to {high:.4g}"
+        )
         if sum(each.nbytes for each in clips.values()) > MAX_BYTES:
             raise UsageError(f"the frames take over {MAX_BYTES >> 30} GiB; lower --max-side")
-    channels = max(clip.shape[1] for clip in clips.values())
-    clips = {name: clip.expand(-1, channels, -1, -1) for name, clip in clips.items()}
+    examples = {clip.shape[1]: name for name, clip in clips.items()}
+    if len(examples) > 1 and examples.keys() != {1, 3}:
+        found = " and ".join(f"{count} in {name}" for count, name in examples.items())
+        raise UsageError(f"--data: expected one number of bands, got {found}")
+    clips = {name: clip.expand(-1, max(examples), -1, -1) for name, clip in clips.items()}
 
     if held_out:
         training = [clip for name, clip in clips.items() if name not in held_out]
@@ -88,11 +101,26 @@ def folder_clips(options: argparse.Namespace) -> Clips:
     return Clips([clip[:-count]], [clip[-count:]], f"the last {count} frames")
 
 
+def _value_range(frames: Tensor) -> tuple[float, float]:
+    known = frames[~frames.isnan()]
+    return (known.min().item(), known.max().item()) if len(known) else (torch.nan, torch.nan)
+
+
+def _refuse_fill(clip: Path, no_data: float | None) -> None:
+    """Reads the frames again, since shrinking them has mixed the value with its neighbours."""
+    for name, read in frame_readers(clip, no_data).items():
+        if abs(value := max(_value_range(read()), key=abs)) > MAX_VALUE:
+            raise UsageError(
+                f"{name}: expected values up to {MAX_VALUE:g}, got {value:.9g}; if that marks "
+                f"missing data, pass --no-data={value:.9g}"
+            )
+
+
 def _usable_folders(root: Path, frames: int) -> dict[str, Path]:
     folders = {}
-    for folder in frame_folders(root):
+    for folder in frame_clips(root):
         name = root.resolve().name if folder == root else folder.relative_to(root).as_posix()
-        if (count := len(frame_paths(folder))) >= frames:
+        if (count := len(frame_readers(folder))) >= frames:
             folders[name + "/." if name in folders else name] = folder
         else:
             print(f"{name}: left out, as it has {count} of the {frames} frames needed (--frames)")
@@ -106,6 +134,9 @@ def _usable_folders(root: Path, frames: int) -> dict[str, Path]:
 def _choose_held_out(folders: dict[str, Path], wanted: Sequence[Path] | None) -> list[str]:
     names = list(folders)
     if wanted is None:
+        tests = [name for name in names if side_of(name.split("/")[0]) == "test"]
+        if tests and any(side_of(name.split("/")[0]) == "train" for name in names):
+            return tests
         return names[-max(len(names) // 5, 1) :] if len(names) > 1 else []
     chosen = {path.as_posix() for path in wanted}
     if not chosen < set(names):
@@ -132,6 +163,6 @@ def mean_and_spread(clips: Sequence[Tensor]) -> tuple[float, float]:
     count = sum(int(clip.isfinite().sum()) for clip in clips)
     if count == 0:
         raise UsageError("--data: expected pixels with data in the training clips, got none")
-    mean = sum(float(clip.nansum()) for clip in clips) / count
-    variance = sum(float((clip - mean).square().nansum()) for clip in clips) / count
+    mean = sum(float(clip.nansum(dtype=torch.float64)) for clip in clips) / count
+    variance = sum(float((clip.double() - mean).square().nansum()) for clip in clips) / count
     return mean, variance**0.5 or 1.0

@@ -6,6 +6,8 @@ from matplotlib import colormaps
 from matplotlib.figure import Figure
 from torch import Tensor
 
+from training.saving import atomic_file
+
 COLUMNS = 7
 NO_DATA_COLOR = "0.75"
 
@@ -35,12 +37,13 @@ def draw(previous: Tensor, truth: Tensor, prediction: Tensor, title: str, path: 
     for row, (label, (frames, colors, (low, high))) in zip(grid, rows.items(), strict=True):
         row[0].set_ylabel(label)
         for axes, frame in zip(row, frames, strict=True):
-            if len(frame) == 1:
+            if len(frame) != 3:  # Of several bands, the first is shown.
                 scale = colormaps[colors].with_extremes(bad=NO_DATA_COLOR)
                 axes.imshow(frame[0].numpy(), scale, vmin=low, vmax=high, interpolation="nearest")
             else:
-                pixels = frame.nan_to_num(float(NO_DATA_COLOR)).clamp(0, 1).permute(1, 2, 0)
-                axes.imshow(pixels.numpy())
+                pixels = ((frame - low) / (high - low or 1)).nan_to_num(float(NO_DATA_COLOR))
+                axes.imshow(pixels.clamp(0, 1).permute(1, 2, 0).numpy())
             axes.set(xticks=[], yticks=[])
     figure.supxlabel("Time runs to the right. Each prediction saw only earlier frames.", size=10)
-    figure.savefig(path, dpi=100)
+    with atomic_file(path) as file:
+        figure.savefig(file, format="png", dpi=100)

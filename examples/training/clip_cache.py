@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import os
 import shutil
+import warnings
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -17,10 +18,14 @@ from tqdm import tqdm
 
 from fastconvlstm.data.clip_format import ClipFormat
 from fastconvlstm.data.clips import Clip
-from fastconvlstm.data.files import DataError, visible_entries
+from fastconvlstm.data.files import DataError, DataWarning, visible_entries
 from fastconvlstm.data.video import read_clip
 from fastconvlstm.models import InteractionModel
-from training.run_folder import atomic_file
+from fastconvlstm.models.checkpoints import check_sums
+from training.saving import write_tensors
+
+# Part of each entry's name. It goes up when the readers give other frames for the same file.
+_READER_VERSION = 2
 
 
 @contextlib.contextmanager
@@ -48,7 +53,13 @@ class FrameCache:
         self.paths = {}
         for clip in clips:
             versions = [(file.st_size, file.st_mtime_ns) for file in files_of(clip)]
-            source = (clip.path.resolve(), clip.seconds, clip.frame_range, versions)
+            source = (
+                clip.path.resolve(),
+                clip.seconds,
+                clip.frame_range,
+                versions,
+                _READER_VERSION,
+            )
             self.paths[clip] = _entry(folder, source, clip_format.frames, clip_format.frame_size)
 
         def decode(clip: Clip) -> str | None:
@@ -56,7 +67,7 @@ class FrameCache:
                 frames, seconds = read_clip(clip, clip_format.frames, clip_format.frame_size)
             except DataError as error:
                 return str(error)
-            _save(self.paths[clip], {"frames": frames, "seconds": seconds})
+            write_tensors(self.paths[clip], {"frames": frames, "seconds": seconds})
             return None
 
         missing = _my_missing(accelerator, self.paths)
@@ -97,7 +108,7 @@ class FeatureCache:
             views = model.clip_format.views(frames.frames(clip).to(accelerator.device))
             with torch.no_grad():
                 features = torch.cat([model.features(view[None]) for view in views])
-            _save(self.paths[clip], features.cpu())
+            write_tensors(self.paths[clip], features.cpu())
         accelerator.wait_for_everyone()
 
     def views(self, clip: Clip) -> Tensor:
@@ -111,18 +122,24 @@ def _entry(folder: Path, *key: object) -> Path:
 
 def _my_missing(accelerator: Accelerator, paths: dict[Clip, Path]) -> list[Clip]:
     mine = list(paths)[accelerator.process_index :: accelerator.num_processes]
-    return [clip for clip in mine if not paths[clip].exists()]
+    return [clip for clip in mine if not _is_whole(paths[clip])]
+
+
+def _is_whole(path: Path) -> bool:
+    if not path.exists():
+        return False
+    try:
+        check_sums(path)
+    except DataError as error:
+        warnings.warn(f"{error}; this cache entry is made again", DataWarning, 1)
+        return False
+    return True
 
 
 def _progress(accelerator: Accelerator, items: Any, total: int, title: str) -> Any:
     return tqdm(
         items, title, total, unit="clip", disable=not (total and accelerator.is_main_process)
     )
-
-
-def _save(path: Path, content: object) -> None:
-    with atomic_file(path) as file:
-        torch.save(content, file)
 
 
 def _load(path: Path) -> Any:

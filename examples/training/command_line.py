@@ -4,11 +4,12 @@ import argparse
 import math
 import os
 import sys
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from fastconvlstm.data.files import DataError
+from fastconvlstm.data.files import DataError, DataWarning
 
 Recipes = Mapping[str, Mapping[str, Any]]
 
@@ -19,6 +20,15 @@ class UsageError(Exception):
 
 def run_script(main: Callable[[], object]) -> None:
     """Runs `main`, with one line in place of a traceback for what the user can put right."""
+    usual_format = warnings.formatwarning
+
+    def format_warning(message: Any, category: Any, *place: Any, **more: Any) -> str:
+        is_ours = category is DataWarning
+        return (
+            f"warning: {message}\n" if is_ours else usual_format(message, category, *place, **more)
+        )
+
+    warnings.formatwarning = format_warning
     try:
         main()
         sys.stdout.flush()
@@ -40,7 +50,8 @@ def script_parser(description: str | None, epilog: str | None = None) -> argpars
 
 def check_loss(loss: float, step: int) -> None:
     if not math.isfinite(loss):
-        raise UsageError(f"the loss is {loss} at step {step + 1}; lower --learning-rate")
+        advice = "lower --learning-rate" if step else "nothing was updated yet, so check the data"
+        raise UsageError(f"the loss is {loss} at step {step + 1}; {advice}")
 
 
 def number(kind: type, least: float, most: float = math.inf) -> Callable[[str], Any]:

@@ -18,7 +18,7 @@ from tqdm import tqdm
 
 from fastconvlstm.models.checkpoints import CHECKPOINT, Model, checkpoint_of, read_checkpoint
 from training.command_line import UsageError, check_loss
-from training.run_folder import atomic_file
+from training.saving import write_tensors
 
 CHECKPOINT_SECONDS = 30
 
@@ -175,15 +175,15 @@ def _save(accelerator: Accelerator, task: Task, history: History, path: Path) ->
         training["optimizer"] = task.optimizer.state_dict()
         if accelerator.scaler is not None:
             training["scaler"] = accelerator.scaler.state_dict()
-    with atomic_file(path) as file:
-        torch.save(checkpoint_of(task.model) | {"training": training}, file)
+    write_tensors(path, checkpoint_of(task.model) | {"training": training})
 
 
 def _restore(accelerator: Accelerator, task: Task, path: Path) -> History:
     if not path.exists():
         return History()
     checkpoint = read_checkpoint(path)
-    training = checkpoint["training"]
+    if not (training := checkpoint.get("training")):
+        raise UsageError(f"{path}: expected the checkpoint of a run to resume, got only a model")
     task.model.load_state_dict(checkpoint["weights"])
     if "optimizer" in training:
         task.optimizer.load_state_dict(training["optimizer"])

@@ -10,7 +10,8 @@ import torch
 from accelerate import Accelerator
 from accelerate.utils import broadcast_object_list
 
-from training.run_folder import METRICS, read_json, write_json
+from training.run_folder import METRICS, read_json
+from training.saving import write_json
 
 Metrics = dict[str, Any]
 

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from training.loop import History
-from training.run_folder import atomic_file
+from training.saving import atomic_file
 
 
 def confusion_matrix(labels: Tensor, predictions: Tensor, classes: int) -> list[list[int]]:

@@ -1,12 +1,11 @@
-"""The folder of a run: it belongs to one command, and its files are whole or absent."""
+"""The folder of a run, which belongs to one command."""
 
 import argparse
 import contextlib
 import json
-import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 from accelerate import Accelerator
 from accelerate.utils import broadcast_object_list
@@ -14,31 +13,13 @@ from filelock import FileLock, Timeout
 
 from fastconvlstm.models.checkpoints import CHECKPOINT
 from training.command_line import UsageError
+from training.saving import write_json
 
 SETTINGS = "settings.json"
 METRICS = "metrics.json"
 _LOCK = ".lock"
 # A run may go on from another place or on another device. Its data is known by a digest.
-_FREE_OPTIONS = ("data", "out", "cpu", "cache")
-
-
-@contextlib.contextmanager
-def atomic_file(path: Path) -> Iterator[BinaryIO]:
-    """Opens a file that takes the place of `path` only once it is whole and on the disk."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
-        with partial.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
-def write_json(path: Path, content: Any) -> None:
-    with atomic_file(path) as file:
-        file.write(json.dumps(content, indent=2).encode() + b"\n")
+_FREE_OPTIONS = ("data", "test_data", "root", "out", "cpu", "cache")
 
 
 def read_json(path: Path) -> Any:

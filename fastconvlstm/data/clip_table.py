@@ -1,123 +1,169 @@
-"""A CSV file that lists clips."""
+"""A CSV file that lists clips under a header."""
 
 import csv
-import io
 import re
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 from fastconvlstm.data.clips import SIDES, WHOLE, Clip
-from fastconvlstm.data.files import DataError, check_file
+from fastconvlstm.data.files import DataError
 
-MAX_TABLE_BYTES = 128 * 2**20  # about a million rows
 _TITLE_LINES = 20
+_IN_SECONDS = "(t|time)?({})(time|timestamp)?(s|secs?|seconds)?"
+_GROUPS = (
+    "group person subject subj participant actor performer signer speaker patient player user "
+    "fold session recording sourcevideo source youtube"
+)
+# Patterns of a title in small letters, without punctuation. An earlier one wins over a later one.
 _COLUMNS = {
-    "path": ("path", "file", "filename", "filepath", "video", "videopath", "clip"),
-    "label": ("label", "class", "action"),
-    "start": ("start", "starts", "starttime", "timestart", "startsec", "startseconds"),
-    "end": ("end", "ends", "endtime", "timeend", "endsec", "endseconds"),
-    "start_frame": ("startframe", "firstframe"),
-    "end_frame": ("endframe", "lastframe"),
+    "path": ("path", "file", "filename", "filepath", "video", "videopath", "clip", "youtubeid"),
+    "label": ("label", "class", "action", "(label|class|action)name", "activity", "category"),
+    "start": (_IN_SECONDS.format("start|begin"),),
+    "end": (_IN_SECONDS.format("end|stop"),),
+    "duration": ("duration(s|secs?|seconds)?",),
+    "start_frame": ("(start|begin|first)frame|frame(start|begin)",),
+    "end_frame": ("(end|stop|last)frame|frame(end|stop)",),
     "split": ("split", "subset"),
-    "group": ("group", "person", "subject"),
+    "group": tuple(name + suffix for name in _GROUPS.split() for suffix in ("", "(id|name|no)")),
 }
+# Passing over such a column, as in start_ms or is_test, would train on the wrong frames or clips.
+_UNREAD_MEANING = re.compile(
+    r".*(start|begin|onset|offset).*|(t|time|frame|clip|seg|segment|action)?(end|stop).*"
+    r"|(t|time|frame)?(from|to|in|out|until)(time|frame|point|s|ms|secs?)?|t(0|1|min|max)"
+    r"|(time|frame)?(segment|interval|span|range)s?|(is)?(train|test|val)(ing|set)?"
+)
 
 
-def read_clip_table(path: Path) -> list[Clip]:
-    """Reads a UTF-8 table with commas, semicolons, tabs or bars between its cells.
+class Table(NamedTuple):
+    clips: list[Clip]  # with the paths as they are written
+    has_youtube_ids: bool  # in place of paths, as in Kinetics
 
-    Its header names the columns: ``path`` (relative to the table) and ``label``; optionally
-    ``start`` and ``end`` (seconds, or h:mm:ss) or ``start_frame`` and ``end_frame``; ``split``
-    (train or test); and ``group``. Other columns are ignored.
+
+def read_clip_table(path: Path, lines: list[str]) -> Table | None:
+    """Reads the lines of the table at `path`, or gives None if they have no header.
+
+    The header names the columns: ``path`` and ``label``; optionally ``start`` and ``end``
+    (seconds, or h:mm:ss) or ``start_frame`` and ``end_frame``; ``split``; and ``group``.
     """
-    check_file(path, MAX_TABLE_BYTES)
+    if not (found := _find_header(lines)):
+        return None
+    header_line, delimiter = found
+    reader = csv.reader(
+        lines[header_line:], delimiter=delimiter, skipinitialspace=True, strict=True
+    )
+    rows = {}
     try:
-        lines = io.StringIO(path.read_text(encoding="utf-8-sig")).readlines()
-    except UnicodeDecodeError as error:
-        raise DataError(
-            f"{path}: expected a folder, or a CSV file saved as UTF-8: {error}"
-        ) from None
-    header_line, delimiter, columns = _find_header(path, lines)
-    rows = csv.reader(lines[header_line:], delimiter=delimiter, skipinitialspace=True, strict=True)
-    clips = []
-    try:
-        header = next(rows)
-        for row in rows:
-            if row == header or not "".join(row).strip():
-                continue
-            if "".join(row[len(header) :]).strip():
-                raise ValueError(f"expected {len(header)} cells, got {len(row)}")
-            if len(row) <= max(columns.values()):
-                raise ValueError(f"expected {len(header)} cells, got only {len(row)}")
-            cells = {name: row[index].strip() for name, index in columns.items()}
-            clips.append(_clip(path.parent, cells))
-    except (csv.Error, ValueError) as error:
-        raise DataError(f"{path}, line {header_line + rows.line_num}: {error}") from None
-    if not clips:
+        for row in reader:
+            rows[header_line + reader.line_num] = [cell.strip() for cell in row]
+    except csv.Error as error:
+        raise DataError(f"{path}, line {header_line + reader.line_num}: {error}") from None
+    header = rows[min(rows)]
+    rows = {line: row for line, row in rows.items() if row != header and any(row)}
+    if not rows:
         raise DataError(f"{path}: expected rows under the header, found none")
+    columns = _choose_columns(path, header, list(rows.values()))
+    clips = []
+    for line, row in rows.items():
+        try:
+            if any(row[len(header) :]) or len(row) <= max(columns.values()):
+                raise ValueError(f"expected {len(header)} cells, got {len(row)}")
+            clips.append(_clip({name: row[index] for name, index in columns.items()}))
+        except ValueError as error:
+            raise DataError(f"{path}, line {line}: {error}") from None
     for column in ("split", "group"):
         lacking = [clip for clip in clips if getattr(clip, column) is None]
         if 0 < len(lacking) < len(clips):
             raise DataError(
-                f"{path}: expected a {column} in every row or in none; see {lacking[0]}"
+                f"{path}: expected a {column} in every row or in none of the column "
+                f"{header[columns[column]]!r}; see {lacking[0]}"
             )
-    return clips
+    return Table(clips, _title(header[columns["path"]]) == "youtubeid")
 
 
-def _find_header(path: Path, lines: list[str]) -> tuple[int, str, dict[str, int]]:
-    for number, line in enumerate(lines[:_TITLE_LINES]):
-        for delimiter in ",;\t|":
+def _title(cell: str) -> str:
+    return re.sub(r"[\W_]", "", cell.casefold())
+
+
+def _matching_columns(header: list[str]) -> dict[str, list[int]]:
+    found: dict[str, list[int]] = {}
+    for column, patterns in _COLUMNS.items():
+        for pattern in patterns:
+            if indices := [i for i, c in enumerate(header) if re.fullmatch(pattern, _title(c))]:
+                found.setdefault(column, indices)
+    return found
+
+
+def _find_header(lines: list[str]) -> tuple[int, str] | None:
+    for delimiter in ",;\t| ":
+        for number, line in enumerate(lines[:_TITLE_LINES]):
             cells = next(csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True))
-            titles = [re.sub(r"[\W_]", "", cell.casefold()) for cell in cells]
-            found = {
-                column: next(title for title in names if title in titles)
-                for column, names in _COLUMNS.items()
-                if set(names) & set(titles)
-            }
-            if "path" not in found or "label" not in found:
-                continue
-            for cell, title in zip(cells, titles, strict=True):
-                if title in found.values() and titles.count(title) > 1:
-                    raise DataError(f"{path}: expected one column {cell!r}, got several")
-                # Ignoring a column such as start_ms would train on whole recordings.
-                if title not in found.values() and re.match(r"start|end|stop", title):
-                    raise DataError(
-                        f"{path}: expected start and end in seconds, or start_frame and "
-                        f"end_frame, got the column {cell!r}"
-                    )
-            return number, delimiter, {name: titles.index(title) for name, title in found.items()}
-    raise DataError(f"{path}: expected a header with the columns path and label, found none")
+            if {"path", "label"} <= _matching_columns(cells).keys():
+                return number, delimiter
+    return None
 
 
-def _clip(folder: Path, cells: dict[str, str]) -> Clip:
+def _choose_columns(path: Path, header: list[str], rows: list[list[str]]) -> dict[str, int]:
+    found = _matching_columns(header)
+    if "end" in found or "start" not in found:
+        found.pop("duration", None)  # It is then the whole file's, or says nothing new.
+    used = {index for indices in found.values() for index in indices}
+    lacks_end = ("start" in found and not {"end", "duration"} & found.keys()) or (
+        "start_frame" in found and "end_frame" not in found
+    )
+    for index in sorted(set(range(len(header))) - used):
+        title = _title(header[index])
+        if all("".join(row[index : index + 1]).lower() in SIDES for row in rows):
+            found.setdefault("split", [index])  # whatever it is called: set, phase, partition
+        elif _UNREAD_MEANING.fullmatch(title) or (lacks_end and re.search("dur|len|frames", title)):
+            raise DataError(
+                f"{path}: expected start and end in seconds, start_frame and end_frame, or split, "
+                f"got the column {header[index]!r}; rename it to one of those, or remove it"
+            )
+    for column, (first, *others) in found.items():
+        if others:
+            raise DataError(
+                f"{path}: expected one column for the {column}, got {header[first]!r} and "
+                f"{header[others[0]]!r}; remove one"
+            )
+    return {column: indices[0] for column, indices in found.items()}
+
+
+def _clip(cells: dict[str, str]) -> Clip:
     for column in ("path", "label"):
         if not cells[column]:
             raise ValueError(f"expected a {column}, got an empty cell")
     split = cells.get("split", "")
     if split and split.lower() not in SIDES:
         raise ValueError(f"split: expected one of {list(SIDES)}, got {split!r}")
-    seconds = _segment(cells, "start", "end", _seconds)
-    frame_range = _segment(cells, "start_frame", "end_frame", _frame_number)
+    start, end = (_number(cells, column, _seconds) for column in ("start", "end"))
+    if (duration := _number(cells, "duration", _seconds)) is not None:
+        end = (start or 0) + duration
+    first, last = (_number(cells, column, _frame_number) for column in ("start_frame", "end_frame"))
+    seconds, frame_range = _segment(start, end), _segment(first, last)
     if WHOLE not in (seconds, frame_range):
         raise ValueError("expected a segment in seconds or in frames, got both")
-    path = folder / cells["path"].replace("\\", "/")
+    path = Path(cells["path"].replace("\\", "/"))
     group = cells.get("group", "").casefold() or None
     return Clip(path, cells["label"], seconds, frame_range, SIDES.get(split.lower()), group)
 
 
-def _segment(
-    cells: dict[str, str], first: str, last: str, parse: Callable[[str], float | None]
-) -> tuple[float, float]:
-    bounds = []
-    for column, default in zip((first, last), WHOLE, strict=True):
-        value = parse(cells[column]) if cells.get(column) else default
-        if value is None:
-            example = "12.5 or 0:12.5" if parse is _seconds else "300"
-            raise ValueError(f"{column}: expected a number like {example}, got {cells[column]!r}")
-        bounds.append(value)
-    if bounds[0] >= bounds[1]:
-        raise ValueError(f"expected {first} before {last}, got {bounds[0]:g} and {bounds[1]:g}")
-    return bounds[0], bounds[1]
+def _number(
+    cells: dict[str, str], column: str, parse: Callable[[str], float | None]
+) -> float | None:
+    if not cells.get(column):
+        return None
+    if (value := parse(cells[column])) is None:
+        example = "12.5 or 0:12.5" if parse is _seconds else "300"
+        raise ValueError(f"{column}: expected a number like {example}, got {cells[column]!r}")
+    return value
+
+
+def _segment(start: float | None, end: float | None) -> tuple[float, float]:
+    start, end = WHOLE[0] if start is None else start, WHOLE[1] if end is None else end
+    if start >= end:
+        raise ValueError(f"expected start before end, got {start:g} and {end:g}")
+    return start, end
 
 
 def _seconds(text: str) -> float | None:

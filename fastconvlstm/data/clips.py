@@ -1,18 +1,26 @@
 """What a clip is."""
 
 import math
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
 SIDES = dict.fromkeys(("train", "training"), "train") | dict.fromkeys(
-    ("test", "testing", "val", "valid", "validation"), "test"
+    ("test", "testing", "val", "valid", "validate", "validation", "dev", "eval", "evaluation"),
+    "test",
 )
+# As in train, TrainSet, videos_train and train_256.
+SIDE_NAME = re.compile(rf"(.*[-_ ])?({'|'.join(SIDES)})((?:set|data)?(?:[-_ ].*|\d*))")
 WHOLE = (0, math.inf)
+VIDEO_SUFFIX = (
+    r"\.(?:3gp|asf|avi|dv|flv|gif|h26[45]|hevc|ivf|m2ts|m4v|mkv|mov|mp4|mpe?g|mts|mxf|nut|ogv|ts"
+    r"|vob|webm|wmv|y4m)"
+)
 
 
 @dataclass(frozen=True)
 class Clip:
-    """A video file or a folder of frames, or a segment of one.
+    """A video, a folder of frames or an array of frames, or a segment of one.
 
     Attributes:
         seconds: The segment's start and end, counted from the first frame.
@@ -33,3 +41,9 @@ class Clip:
             if (start, end) != WHOLE:
                 return f"{self.path} ({unit} {start:g} to {end:g})"
         return str(self.path)
+
+
+def side_of(folder_name: str) -> str | None:
+    """Gives "train" or "test" for a folder that is named like one side of a split."""
+    match = SIDE_NAME.fullmatch(folder_name.lower())
+    return SIDES[match[2]] if match else None

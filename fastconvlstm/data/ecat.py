@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from fastconvlstm.data import event_tuples
-from fastconvlstm.data.files import DataError, check_file, files_with_suffix
+from fastconvlstm.data.files import DataError, check_file, name_skipped, visible_entries
 
 WINDOW_FRAMES = 20
 WINDOW_STRIDE = 5
@@ -67,7 +67,11 @@ def read_captures(path: str | os.PathLike[str]) -> list[Capture]:
         torch.Size([20, 63])
     """
     path = Path(path)
-    files = files_with_suffix(path, (".txt", ".xml")) if path.is_dir() else [path]
+    files = [path]
+    if path.is_dir():
+        entries = visible_entries(path)
+        files = [e for e in entries if e.suffix.lower() in (".txt", ".xml") and not e.is_dir()]
+        name_skipped(path, sorted(set(entries) - set(files)), "they are not .txt or .xml files")
     captures = [capture for file in files for capture in _read_file(file)]
     if not captures:
         raise DataError(f"{path}: expected ECAT captures (XML in .txt or .xml files), found none")

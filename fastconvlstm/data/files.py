@@ -1,12 +1,19 @@
 """What every reader does with a path before it parses anything."""
 
-import re
-from collections.abc import Collection
+import warnings
+from collections.abc import Iterable
 from pathlib import Path
+
+_LEFT_BY_FILE_MANAGERS = ("__MACOSX", "Thumbs.db", "desktop.ini")
+_MOST_NAMES = 20
 
 
 class DataError(ValueError):
     """An input file cannot be used. The message names the file and the cause."""
+
+
+class DataWarning(UserWarning):
+    """The input can be used, but not all of it, or not as its owner might expect."""
 
 
 def check_file(path: Path, max_bytes: int | None = None) -> None:
@@ -22,23 +29,18 @@ def check_file(path: Path, max_bytes: int | None = None) -> None:
 
 
 def visible_entries(folder: Path) -> list[Path]:
-    """Lists a folder in natural order (2 before 10), without what file managers leave in it."""
-    entries = (
+    """Lists a folder, without hidden files and what file managers leave in it."""
+    return sorted(
         entry
         for entry in folder.iterdir()
-        if not entry.name.startswith(".") and entry.name != "__MACOSX"
+        if not entry.name.startswith(".") and entry.name not in _LEFT_BY_FILE_MANAGERS
     )
-    return sorted(entries, key=lambda entry: natural_key(entry.name))
 
 
-def files_with_suffix(folder: Path, suffixes: Collection[str]) -> list[Path]:
-    return [
-        entry
-        for entry in visible_entries(folder)
-        if entry.suffix.lower() in suffixes and not entry.is_dir()
-    ]
-
-
-def natural_key(name: str) -> tuple[list[int | str], str]:
-    parts = re.split(r"([0-9]+)", name.casefold())
-    return [int(part) if index % 2 else part for index, part in enumerate(parts)], name
+def name_skipped(place: Path, skipped: Iterable[Path | str], reason: str) -> None:
+    """Warns once of all that was passed over in `place`."""
+    names = [str(name.relative_to(place) if isinstance(name, Path) else name) for name in skipped]
+    if len(names) > _MOST_NAMES:
+        names[_MOST_NAMES:] = [f"and {len(names) - _MOST_NAMES:,} more"]
+    if names:
+        warnings.warn(f"{place}: skipped, as {reason}: {', '.join(names)}", DataWarning, 3)

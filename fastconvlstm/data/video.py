@@ -1,10 +1,9 @@
-"""Decodes video files and folders of frames. Needs ``fastconvlstm[video]``."""
+"""Reads a clip as the classifier takes it: RGB bytes. Needs ``fastconvlstm[video]``."""
 
-import contextlib
 import itertools
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
@@ -12,57 +11,46 @@ import av
 import numpy as np
 import torch
 import torch.nn.functional as F
-from av.container import InputContainer
 from torch import Tensor
 
 from fastconvlstm.data.clips import WHOLE, Clip
-from fastconvlstm.data.files import DataError, check_file
-from fastconvlstm.data.frames import MAX_PIXELS, frame_paths, read_frame
+from fastconvlstm.data.containers import open_video, packet_stamps
+from fastconvlstm.data.files import DataError
+from fastconvlstm.data.frames import frame_readers
+from fastconvlstm.data.rasters import reorient
+from fastconvlstm.data.timeline import Timeline
 from fastconvlstm.ops.arguments import check_count
 
-_SEEK_SECONDS = 10.0  # across a shorter gap, decoding on is cheaper than going back to a key frame
 _Size = tuple[int, int]
-
-
-class _Unusable(Exception):
-    """`_open_video` adds the file's name to this."""
+_FRAMES = 20
 
 
 def read_clip(
-    clip: Clip | str | os.PathLike[str], frames: int = 20, size: _Size = (256, 340)
+    clip: Clip | str | os.PathLike[str], frames: int = _FRAMES, size: _Size = (256, 340)
 ) -> tuple[Tensor, float | None]:
     """Takes `frames` frames equidistant in time, upright, in RGB and resized to `size` (H, W).
 
-    A clip with fewer frames repeats some.
+    A clip is a video, a folder of frames, or one ``.npy`` or TIFF file of frames. One with fewer
+    frames repeats some. Values that bytes cannot hold, such as depths, are stretched so that
+    the clip's lowest is 0 and its highest 255.
 
     Returns:
-        The frames, uint8 (frames, 3, H, W), and the seconds between two of them (None for a
-        folder of frames).
+        The frames, uint8 (frames, 3, H, W), and the seconds between two of them (None if the
+            clip is not a video).
 
     Raises:
         DataError: For a file that is truncated or undecodable, or has over 8192 x 8192 pixels.
 
     Example:
-        >>> frames, _ = read_clip("clips/wave/1.mp4")
-        >>> frames.shape
+        >>> np.save("wave.npy", np.zeros((50, 48, 64), np.uint8))
+        >>> read_clip("wave.npy")[0].shape
         torch.Size([20, 3, 256, 340])
     """
     check_count("frames", frames)
     clip = clip if isinstance(clip, Clip) else Clip(Path(clip))
-    if clip.path.is_dir():
-        if clip.seconds != WHOLE:
-            raise DataError(f"{clip}: a folder has no frame rate; give start_frame and end_frame")
-        files = _frame_files(clip.path)
-        first, last = _frame_bounds(clip, len(files))
-        chosen = np.linspace(first, last, frames).round().astype(int)
-        return torch.stack([_read_image(files[index], size) for index in chosen]), None
-
-    with _open_video(clip.path) as container:
-        start, end = _time_bounds(clip, _frame_times(container, clip.path))
-    with _open_video(clip.path) as container:
-        nearest = _nearest_frames(container, np.linspace(start, end, frames))
-        images = torch.stack([_to_tensor(frame, size) for frame in nearest])
-    return images, (end - start) / max(frames - 1, 1)
+    images, seconds = _sample(clip, frames, size)
+    levels = _black_and_white(images)
+    return torch.stack([_to_bytes(image, levels, size, clip) for image in images]), seconds
 
 
 def stream_frames(
@@ -70,79 +58,60 @@ def stream_frames(
 ) -> Iterator[tuple[float, Tensor]]:
     """Yields (seconds, uint8 frame (3, H, W)) as they are decoded, one every `interval` seconds.
 
-    `source` is a video file, or an open binary stream such as a pipe. A folder yields all its
-    frames, with their numbers as the time.
+    `source` is a clip as for `read_clip`, or an open binary stream such as a pipe. A clip that is
+    not a video yields all its frames, with their numbers as the time.
+
+    Example:
+        >>> np.save("wave.npy", np.zeros((5, 48, 64), np.uint8))
+        >>> [time for time, frame in stream_frames("wave.npy")]
+        [0, 1, 2, 3, 4]
     """
-    if isinstance(source, (str, os.PathLike)):
-        source = Path(source)
-        if source.is_dir():
-            for number, file in enumerate(_frame_files(source)):
-                yield number, _read_image(file, size)
+    source = Path(source) if isinstance(source, (str, os.PathLike)) else source
+    levels = None
+    for time, image in _stream(source, size, interval):
+        if levels is None and image.is_floating_point():
+            if not isinstance(source, Path):
+                raise DataError("a pipe: expected 8-bit frames; deeper grey ones need a file")
+            levels = _black_and_white(_sample(Clip(source), _FRAMES, size)[0])
+        yield time, _to_bytes(image, levels or (0, 1), size, source)
+
+
+def _is_frames(path: Path) -> bool:
+    return path.is_dir() or path.name.lower().removesuffix(".gz").endswith(
+        (".npy", ".tif", ".tiff")
+    )
+
+
+def _sample(clip: Clip, count: int, size: _Size) -> tuple[list[Tensor], float | None]:
+    if _is_frames(clip.path):
+        if clip.seconds != WHOLE:
+            raise DataError(f"{clip}: it has no frame rate; give start_frame and end_frame")
+        readers = list(frame_readers(clip.path).values())
+        chosen = np.linspace(*_frame_bounds(clip, len(readers)), count).round().astype(int)
+        return [readers[index]() for index in chosen], None
+    stamps = packet_stamps(clip.path)
+    with open_video(clip.path) as video:
+        times = Timeline(video).times(stamps, clip.seconds[1], clip.frame_range[1])
+    start, end = _time_bounds(clip, times)
+    with open_video(clip.path) as video:
+        nearest = Timeline(video).nearest(np.linspace(start, end, count))
+        return [_upright(frame, size) for frame in nearest], (end - start) / max(count - 1, 1)
+
+
+def _stream(
+    source: Path | BinaryIO, size: _Size, interval: float
+) -> Iterator[tuple[float, Tensor]]:
+    if isinstance(source, Path):
+        if _is_frames(source):
+            yield from zip(itertools.count(), (read() for read in frame_readers(source).values()))
             return
-        with _open_video(source) as container:
-            _frame_times(container, source)  # refuses a truncated file before the first result
-    with _open_video(source) as container:
+        packet_stamps(source)  # refuses a truncated file before the first result
+    with open_video(source) as video:
         due = 0.0
-        for time, frame in _Timeline(container).frames():
+        for time, frame in Timeline(video).frames():
             if time >= due - 1e-6:
-                yield time, _to_tensor(frame, size)
+                yield time, _upright(frame, size)
                 due = (math.floor(time / interval + 1e-6) + 1) * interval if interval else 0.0
-
-
-@contextlib.contextmanager
-def _open_video(source: Path | BinaryIO) -> Iterator[InputContainer]:
-    name = source if isinstance(source, Path) else getattr(source, "name", "the stream")
-    # FFmpeg gets an open file and no protocols, so neither a file's name nor a playlist inside it
-    # can make it fetch anything.
-    options = {"protocol_whitelist": "none", "max_pixels": str(MAX_PIXELS)}
-    try:
-        with contextlib.ExitStack() as stack:
-            if isinstance(source, Path):
-                check_file(source)
-                source = stack.enter_context(source.open("rb"))
-            container = av.open(source, "r", options=options, metadata_errors="ignore")
-            stack.enter_context(container)
-            if not container.streams.video or container.streams.video[0].codec_context is None:
-                raise _Unusable("it has no video stream that FFmpeg can decode")
-            codec = container.streams.video[0].codec_context
-            if codec.width * codec.height > MAX_PIXELS:
-                raise _Unusable(f"{codec.width}x{codec.height} is over {MAX_PIXELS:,} pixels")
-            yield container
-    except (av.FFmpegError, OSError, _Unusable) as error:
-        reason = getattr(error, "strerror", None) or error
-        raise DataError(f"{name}: expected a whole, readable video: {reason}") from None
-
-
-def _frame_seconds(stream: av.VideoStream) -> float:
-    return 1 / float(stream.average_rate or stream.guessed_rate or 25)
-
-
-def _frame_times(container: InputContainer, path: Path) -> np.ndarray:
-    """Each frame's seconds after the first, from the packets alone: nothing is decoded."""
-    video = container.streams.video[0]
-    stamps: list[int | None] = []
-    reached = 0.0
-    for packet in container.demux():
-        if packet.size == 0:
-            continue
-        stamp = packet.dts if packet.pts is None else packet.pts
-        if stamp is not None:
-            reached = max(reached, float((stamp + (packet.duration or 0)) * packet.time_base))
-        if packet.stream is video and not packet.is_discard:
-            if packet.is_corrupt:
-                raise DataError(f"{path}: truncated or damaged at frame {len(stamps)}")
-            stamps.append(stamp)
-    if not stamps:
-        raise _Unusable("it has no frames")
-    if None in stamps:
-        return np.arange(len(stamps)) * _frame_seconds(video)
-    promised = (container.duration or 0) / av.time_base
-    if container.format.name == "avi":  # FFmpeg shortens a cut file's duration, but not its count
-        promised = video.frames * _frame_seconds(video)
-    if reached < promised - max(3 * _frame_seconds(video), 0.25):
-        raise DataError(f"{path}: truncated: expected {promised:.2f} s, got {reached:.2f} s")
-    times = np.sort(np.array(stamps)) * float(video.time_base or 0)
-    return times - times[0]
 
 
 def _frame_bounds(clip: Clip, count: int) -> tuple[int, int]:
@@ -162,67 +131,47 @@ def _time_bounds(clip: Clip, times: np.ndarray) -> tuple[float, float]:
     return float(max(start, times[first])), float(min(end, times[last]))
 
 
-class _Timeline:
-    """A video's frames with their seconds after the first frame."""
-
-    def __init__(self, container: InputContainer) -> None:
-        self.container, self.video = container, container.streams.video[0]
-        self.origin: int | None = None
-
-    def frames(self) -> Iterator[tuple[float, av.VideoFrame]]:
-        time = None
-        for frame in self.container.decode(self.video):
-            stamp = getattr(frame, "best_effort_timestamp", frame.pts)  # older PyAV has only pts
-            if stamp is None:
-                time = 0.0 if time is None else time + _frame_seconds(self.video)
-            else:
-                self.origin = stamp if self.origin is None else self.origin
-                time = float((stamp - self.origin) * (self.video.time_base or 0))
-            yield time, frame
-        if time is None:
-            raise _Unusable("no frame could be decoded")
-
-    def can_seek(self) -> bool:
-        # These formats have an index. In the others a seek may land past its target.
-        indexed = {"avi", "matroska", "mp4"} & set(self.container.format.name.split(","))
-        return bool(indexed) and self.origin is not None
-
-    def seek(self, seconds: float) -> None:
-        offset = (self.origin or 0) + int(seconds / (self.video.time_base or 1))
-        self.container.seek(offset, stream=self.video)
+def _upright(frame: av.VideoFrame, size: _Size) -> Tensor:
+    """Gives RGB bytes of `size`, or floats (1, H, W) for grey that is deeper than a byte."""
+    matrix = frame.side_data.get("DISPLAYMATRIX")
+    # A stored point (x, y) is shown at (a x + c y, b x + d y).
+    a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5] if matrix else (1, 0, 0, 0, 1)
+    transpose = abs(b) > abs(a)
+    components = frame.format.components
+    if len(components) == 1 and components[0].bits > 8 and not frame.format.is_bayer:
+        pixels = frame.to_ndarray(format="gray16le")[..., None] / np.float32(65535)
+    else:
+        height, width = size[::-1] if transpose else size
+        pixels = frame.to_ndarray(
+            width=width, height=height, format="rgb24", interpolation="BILINEAR"
+        )
+    across, down = (c, b) if transpose else (a, d)
+    pixels = reorient(pixels, transpose, mirror=across < 0, flip=down < 0)
+    return torch.from_numpy(pixels.copy()).permute(2, 0, 1)
 
 
-def _nearest_frames(container: InputContainer, targets: np.ndarray) -> Iterator[av.VideoFrame]:
-    timeline = _Timeline(container)
-    frames = timeline.frames()
-    before = after = next(frames)
-    for target in targets:
-        if target - after[0] > _SEEK_SECONDS and timeline.can_seek():
-            timeline.seek(target - 1)  # frames just before a key frame may be stored after it
-            frames = timeline.frames()
-        for current in itertools.chain([after], frames):
-            if current is not after:
-                before, after = after, current
-            if after[0] >= target:
-                break
-        yield (before if target - before[0] < after[0] - target else after)[1]
+def _black_and_white(images: Sequence[Tensor]) -> tuple[float, float]:
+    """The values to show as 0 and 255: 0 and 1 if that loses nothing, or else the extremes."""
+    known = [image[image.isfinite()].numpy() for image in images if image.is_floating_point()]
+    if all(np.allclose(np.round(255 * each.clip(0, 1)) / 255, each, 1e-6, 0) for each in known):
+        return 0, 1
+    values = np.unique(np.concatenate(known)).astype(float)
+    if len(values) == 1:
+        return 0, 1
+    # One value far from the rest, such as a fill of -9999, would leave them a single level.
+    if len(values) > 2 and values[1] - values[0] > 10 * (values[-1] - values[1]):
+        values = values[1:]
+    if len(values) > 2 and values[-1] - values[-2] > 10 * (values[-2] - values[0]):
+        values = values[:-1]
+    return values[0], values[-1]
 
 
-def _to_tensor(frame: av.VideoFrame, size: _Size) -> Tensor:
-    quarter_turns = round(frame.rotation / 90)
-    height, width = size[::-1] if quarter_turns % 2 else size
-    rgb = frame.to_ndarray(width=width, height=height, format="rgb24", interpolation="BILINEAR")
-    return torch.from_numpy(np.rot90(rgb, quarter_turns).copy()).permute(2, 0, 1)
-
-
-def _frame_files(folder: Path) -> list[Path]:
-    if not (files := frame_paths(folder)):
-        raise DataError(f"{folder}: expected a video or a folder of images, found no image")
-    return files
-
-
-def _read_image(path: Path, size: _Size) -> Tensor:
-    image = F.interpolate(
-        read_frame(path)[None].nan_to_num(), size, mode="bilinear", antialias=True
-    )
-    return (255 * image[0]).round().clamp(0, 255).to(torch.uint8).expand(3, -1, -1)
+def _to_bytes(image: Tensor, levels: tuple[float, float], size: _Size, name: object) -> Tensor:
+    if not image.is_floating_point():
+        return image
+    if len(image) not in (1, 3):
+        raise DataError(f"{name}: expected grey or RGB frames, got {len(image)} bands")
+    black, white = levels
+    image = ((image - black) / (white - black)).nan_to_num().clamp(0, 1)
+    image = F.interpolate(image[None], size, mode="bilinear", antialias=True)[0]
+    return (255 * image).round().to(torch.uint8).expand(3, -1, -1)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import zipfile
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -37,10 +38,24 @@ def checkpoint_of(model: Model) -> dict[str, Any]:
     }
 
 
+def check_sums(path: Path) -> None:
+    """Refuses a file of `torch.save` that fails its own checksums, which `torch.load` ignores."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            # They are all zero after `torch.serialization.set_crc32_options(False)`.
+            damaged = any(part.CRC for part in archive.infolist()) and archive.testzip()
+    except Exception as error:  # which kind depends on where the file is broken
+        raise DataError(f"{path}: the file is damaged: {error}") from None
+    if damaged:
+        raise DataError(f"{path}: the file is damaged: {damaged} does not match its checksum")
+
+
 def read_checkpoint(path: str | os.PathLike[str]) -> dict[str, Any]:
     """Reads a checkpoint onto the CPU with ``weights_only=True``, and checks its format."""
     path = Path(path)
     check_file(path)
+    if zipfile.is_zipfile(path):  # torch's older format has no checksums
+        check_sums(path)
     try:
         checkpoint = torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # torch raises a dozen kinds, depending on where a file is broken
@@ -52,6 +67,8 @@ def read_checkpoint(path: str | os.PathLike[str]) -> dict[str, Any]:
             f"{path}: expected format version {FORMAT_VERSION}, got "
             f"{checkpoint['format_version']!r}; a newer fastconvlstm may read it"
         )
+    if missing := {"architecture", "config", "weights"} - checkpoint.keys():
+        raise DataError(f"{path}: expected a whole checkpoint, but it lacks {sorted(missing)}")
     return checkpoint
 
 
@@ -72,7 +89,11 @@ def load_model(path: str | os.PathLike[str], kind: type[_Kind]) -> _Kind:
             f"{checkpoint['architecture']}"
         )
     model = kind(**checkpoint["config"])
-    model.load_state_dict(checkpoint["weights"])
+    try:
+        model.load_state_dict(checkpoint["weights"])
+    except RuntimeError as error:
+        reason = " ".join(str(error).split())
+        raise DataError(f"{path}: expected weights that fit its model: {reason:.300}") from None
     return model.eval()
 
 

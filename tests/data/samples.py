@@ -34,13 +34,21 @@ def ecat_text(sessions=5, frames=30, seed=0):
     return "\n".join([*lines, "</project>"])
 
 
+def touch(root, *names):
+    for name in names:
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).touch()
+
+
 def write_video(
-    path, images, *, codec="libx264", times=None, rotation=0, pixels="yuv420p", **options
+    path, images, *, codec="libx264", times=None, rotation=0, pixels="yuv420p", coding=(), **options
 ):
     """Writes uint8 `images` (T, H, W) or (T, H, W, 3) at 25 a second, or at `times` in seconds."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("wb") as file, av.open(file, "w", options=options) as container:
-        stream = container.add_stream(codec, rate=25, options={"threads": "1", "g": "25"})
+        stream = container.add_stream(
+            codec, rate=25, options={"threads": "1", "g": "25", **dict(coding)}
+        )
         stream.height, stream.width = images.shape[1:3]
         stream.pix_fmt = pixels
         if times is not None:
@@ -48,7 +56,7 @@ def write_video(
         if rotation:
             stream.set_display_rotation(rotation)
         for index, image in enumerate(images):
-            layout = "gray" if image.ndim == 2 else "rgb24"
+            layout = "rgb24" if image.ndim == 3 else {1: "gray", 2: "gray16le"}[image.itemsize]
             frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(image), format=layout)
             if times is not None:
                 frame.pts, frame.time_base = round(1000 * times[index]), Fraction(1, 1000)

@@ -7,7 +7,7 @@ import torch
 from fastconvlstm.data import ecat, event_tuples
 from fastconvlstm.data.ecat import read_captures, split_captures
 from fastconvlstm.data.event_windows import EventWindows
-from fastconvlstm.data.files import DataError
+from fastconvlstm.data.files import DataError, DataWarning
 from tests.data.samples import EVENTS, ecat_text
 
 TEXT = ecat_text()
@@ -82,6 +82,12 @@ def test_captures_without_events_can_be_read_but_not_trained_on(tmp_path):
     assert captures[0].labels is None
     with pytest.raises(DataError, match="'take0': expected events"):
         EventWindows(captures)
+
+
+def test_other_files_are_named(tmp_path):
+    (tmp_path / "pull.txt.bak").touch()
+    with pytest.warns(DataWarning, match=r"pull\.txt\.bak"):
+        assert len(read(tmp_path, TEXT)) == 5
 
 
 def test_a_short_capture_has_no_windows(tmp_path):

@@ -3,9 +3,10 @@ import pytest
 import torch
 from PIL import Image
 
-from fastconvlstm.data import frames
-from fastconvlstm.data.files import DataError
-from fastconvlstm.data.frames import frame_folders, read_frame, read_frames, share_color_scale
+from fastconvlstm.data import rasters
+from fastconvlstm.data.files import DataError, DataWarning
+from fastconvlstm.data.frame_files import frame_clips
+from fastconvlstm.data.frames import read_frame, read_frames, share_color_scale
 
 LEVELS = np.arange(48, dtype=np.uint8).reshape(6, 8) * 5
 NOISE = np.random.default_rng(0).integers(0, 256, (40, 40, 3), dtype=np.uint8)
@@ -26,13 +27,15 @@ def scaled(values, full_scale=255):
     return torch.from_numpy(np.atleast_3d(values).astype(np.float32) / full_scale).permute(2, 0, 1)
 
 
-def test_frames_come_in_natural_order_and_stray_files_are_passed_over(tmp_path):
+def test_frames_come_in_natural_order_and_stray_files_are_named(tmp_path):
     for name, level in {"frame10.png": 30, "Frame2.PNG": 20, "frame1.bmp": 10}.items():
         save(tmp_path / name, np.full((4, 4), level, np.uint8))
     for name in ("notes.txt", "Thumbs.db", "._frame1.png", ".DS_Store"):
         (tmp_path / name).write_text("not a frame")
     (tmp_path / "frame3.png").mkdir()
-    assert (read_frames(tmp_path)[:, 0, 0, 0] * 255).round().tolist() == [10, 20, 30]
+    save(tmp_path / "cover.png", LEVELS)
+    with pytest.warns(DataWarning, match=r"skipped.*: cover\.png, notes\.txt$"):
+        assert (read_frames(tmp_path)[:, 0, 0, 0] * 255).round().tolist() == [10, 20, 30]
 
 
 @pytest.mark.parametrize("suffix", ["png", "gif", "bmp", "tif", "pgm", "webp"])
@@ -126,7 +129,7 @@ def test_animations_huge_images_and_empty_folders_are_refused(tmp_path, monkeypa
     path = save(tmp_path / "a.gif", LEVELS, save_all=True, append_images=[Image.new("L", (8, 6))])
     with pytest.raises(DataError, match="several frames"):
         read_frame(path)
-    monkeypatch.setattr(frames, "MAX_PIXELS", 47)
+    monkeypatch.setattr(rasters, "MAX_PIXELS", 47)
     with pytest.raises(DataError, match="8x6 is over 47 pixels"):
         read_frame(save(tmp_path / "b.png", LEVELS))
 
@@ -135,8 +138,8 @@ def test_clips_are_found_at_any_depth_and_once(tmp_path):
     for name in ("day10", "day9/camera", "__MACOSX/day10", ".cache"):
         save(tmp_path / name / "1.png", LEVELS)
     (tmp_path / "day9" / "loop").symlink_to(tmp_path)
-    assert frame_folders(tmp_path) == [tmp_path / "day9" / "camera", tmp_path / "day10"]
-    assert frame_folders(tmp_path / "day10") == [tmp_path / "day10"]
+    assert frame_clips(tmp_path) == [tmp_path / "day9" / "camera", tmp_path / "day10"]
+    assert frame_clips(tmp_path / "day10") == [tmp_path / "day10"]
 
 
 def test_a_path_may_be_a_string(tmp_path):

@@ -1,14 +1,16 @@
 import io
 import os
+import struct
 import threading
 from pathlib import Path
 
+import av
 import numpy as np
 import pytest
 import torch
 from PIL import Image
 
-from fastconvlstm.data import video
+from fastconvlstm.data import rasters
 from fastconvlstm.data.clips import Clip
 from fastconvlstm.data.files import DataError
 from fastconvlstm.data.video import read_clip, stream_frames
@@ -26,6 +28,8 @@ FORMATS = [
     ("ts", "libx264"),
     ("mpg", "mpeg2video"),
     ("h264", "libx264"),
+    ("wmv", "wmv2"),
+    ("avi", "mjpeg"),
 ]
 
 
@@ -39,13 +43,17 @@ def numbers(frames):
     return ((frames[:, 0, 8, 4::8] > 127) << torch.arange(12)).sum(1).tolist()
 
 
+def pixels_of(codec):
+    return "yuvj420p" if codec == "mjpeg" else "yuv420p"
+
+
 def sampled(clip, count):
     return numbers(read_clip(clip, count, SIZE)[0])
 
 
 @pytest.mark.parametrize(("suffix", "codec"), FORMATS)
 def test_frames_are_equidistant_in_every_format(tmp_path, suffix, codec):
-    path = write_video(tmp_path / f"a.{suffix}", numbered(41), codec=codec)
+    path = write_video(tmp_path / f"a.{suffix}", numbered(41), codec=codec, pixels=pixels_of(codec))
     frames, seconds = read_clip(path, 5, SIZE)
     assert (frames.dtype, frames.shape) == (torch.uint8, (5, 3, *SIZE))
     assert numbers(frames) == [0, 10, 20, 30, 40]
@@ -56,7 +64,9 @@ def test_frames_are_equidistant_in_every_format(tmp_path, suffix, codec):
 
 @pytest.mark.parametrize(("suffix", "codec"), FORMATS)
 def test_long_videos_give_the_same_frames_by_seeking(tmp_path, suffix, codec):
-    path = write_video(tmp_path / f"a.{suffix}", numbered(901), codec=codec)
+    path = write_video(
+        tmp_path / f"a.{suffix}", numbered(901), codec=codec, pixels=pixels_of(codec)
+    )
     assert sampled(path, 4) == [0, 300, 600, 900]
     assert sampled(Clip(path, seconds=(23.96, 24.04)), 3) == [599, 600, 601]
 
@@ -77,6 +87,134 @@ def test_a_short_clip_repeats_frames(tmp_path, count, expected):
 def test_a_rotated_video_comes_upright(tmp_path, turns):
     stored = np.rot90(numbered(7), -turns, axes=(1, 2))
     assert sampled(write_video(tmp_path / "a.mp4", stored, rotation=90 * turns), 3) == [0, 3, 6]
+
+
+@pytest.mark.parametrize(
+    ("matrix", "stored"),
+    [
+        ((-1, 0, 0, 1), lambda shown: shown[:, :, ::-1]),
+        ((1, 0, 0, -1), lambda shown: shown[:, ::-1]),
+        ((0, 1, 1, 0), lambda shown: shown.swapaxes(1, 2)),
+        ((0, -1, -1, 0), lambda shown: shown.swapaxes(1, 2)[:, ::-1, ::-1]),
+    ],
+)
+def test_a_mirrored_video_comes_as_a_player_shows_it(tmp_path, matrix, stored):
+    shown = numbered(7)
+    shown[:, :4] = 0
+    path = write_video(tmp_path / "a.mp4", stored(shown))
+    content = bytearray(path.read_bytes())
+    a, b, c, d = (entry * 2**16 for entry in matrix)
+    struct.pack_into(">5i", content, content.rindex(b"tkhd") + 44, a, b, 0, c, d)
+    path.write_bytes(content)
+    assert np.array_equal(read_clip(path, 7, SIZE)[0][:, 0] > 127, shown > 127)
+
+
+def write_tracks(path, *tracks):
+    """Each track is a video file, which of its packets to copy, and its disposition."""
+    with av.open(path, "w") as out:
+        sources = [av.open(source) for source, _, _ in tracks]
+        copies = [out.add_stream_from_template(each.streams.video[0]) for each in sources]
+        for copy, (_, _, disposition) in zip(copies, tracks, strict=True):
+            copy.disposition = disposition
+        for source, copy, (_, kept, _) in zip(sources, copies, tracks, strict=True):
+            with source:
+                for packet in [each for each in source.demux() if each.size][kept]:
+                    packet.stream = copy
+                    out.mux(packet)
+    return path
+
+
+def test_the_video_is_told_from_thumbnails_and_other_tracks(tmp_path):
+    main = write_video(tmp_path / "main.mp4", numbered(9))
+    other = write_video(tmp_path / "other.mp4", numbered(9)[::-1])
+    every, default = slice(None), av.stream.Disposition.default
+    still = write_tracks(tmp_path / "a.mp4", (other, slice(1), default), (main, every, 0))
+    second = write_tracks(tmp_path / "b.mkv", (other, every, 0), (main, every, default))
+    assert sampled(still, 3) == sampled(second, 3) == [0, 4, 8]
+    both = write_tracks(tmp_path / "c.mkv", (other, every, default), (main, every, default))
+    with pytest.raises(DataError, match=r"c\.mkv.*2 video tracks"):
+        read_clip(both)
+
+
+def test_cover_art_that_comes_first_is_not_the_video(tmp_path):
+    def box(kind, *parts):
+        return struct.pack(">I4s", 8 + sum(map(len, parts)), kind) + b"".join(parts)
+
+    Image.new("L", (8, 8)).save(png := io.BytesIO(), "PNG")
+    cover = box(b"ilst", box(b"covr", box(b"data", struct.pack(">Q", 14 << 32), png.getvalue())))
+    handler = box(b"hdlr", bytes(8), b"mdir", bytes(13))
+    path = write_video(tmp_path / "a.mp4", numbered(9))
+    media, _, index = path.read_bytes().rpartition(b"moov")
+    tags = box(b"udta", box(b"meta", bytes(4), handler, cover))
+    path.write_bytes(media[:-4] + box(b"moov", tags, index))
+    with av.open(path) as container:
+        assert container.streams.video[0].codec_context.name == "png"
+    assert sampled(path, 3) == [0, 4, 8]
+
+
+@pytest.mark.parametrize("codec", ["libx264", "mpeg4"])
+@pytest.mark.parametrize("suffix", ["mkv", "ts"])
+def test_a_copy_cut_between_key_frames_starts_at_the_next(tmp_path, suffix, codec):
+    coding = {"bf": "0", "sc_threshold": "0" if codec == "libx264" else "1000000000"}
+    whole = write_video(tmp_path / "whole.ts", numbered(46), codec=codec, coding=coding)
+    path = write_tracks(tmp_path / f"cut.{suffix}", (whole, slice(5, None), 0))
+    assert sampled(path, 5) == [25, 30, 35, 40, 45]
+
+
+@pytest.mark.parametrize("codec", ["libx264", "mpeg4"])
+def test_an_avi_with_reordered_frames_is_counted_as_shown(tmp_path, codec):
+    coding = {"bf": "3", "x264-params": "b-adapt=0"}
+    path = write_video(tmp_path / "a.avi", numbered(50), codec=codec, coding=coding)
+    assert sampled(Clip(path, frame_range=(16, 23)), 8) == [*range(16, 24)]
+    assert sampled(path, 8) == [*range(0, 50, 7)]
+
+
+def test_recordings_joined_end_to_end_are_one_video(tmp_path):
+    parts = [
+        write_video(tmp_path / f"{first}.mpg", numbered(41)[first:][:21], codec="mpeg2video")
+        for first in (0, 21)
+    ]
+    (tmp_path / "a.mpg").write_bytes(b"".join(part.read_bytes() for part in parts))
+    assert sampled(tmp_path / "a.mpg", 5) == [0, 10, 20, 30, 40]
+
+
+@pytest.mark.parametrize("kind", ["tif", "png", "npy", "mkv"])
+def test_depths_are_stretched_over_the_whole_clip(tmp_path, kind):
+    depths = np.full((6, *SIZE), 1600, np.uint16)
+    depths[1:, 0, :2] = 1436
+    depths[5, 0, 0] = 1395
+    path = tmp_path / f"a.{kind}"
+    if kind == "npy":
+        np.save(path, depths * 1e-9)
+    elif kind == "mkv":
+        write_video(path, depths, codec="ffv1", pixels="gray16le")
+    else:
+        path = tmp_path
+        for index, frame in enumerate(depths if kind == "png" else np.float32(depths / 1000)):
+            Image.fromarray(frame).save(tmp_path / f"{index}.{kind}")
+    frames = read_clip(path, 6, SIZE)[0]
+    assert frames[[0, 1, 5], 0, 0, :3].tolist() == [[255, 255, 255], [51, 51, 255], [0, 51, 255]]
+    assert torch.equal(torch.stack([frame for _, frame in stream_frames(path, SIZE)]), frames)
+
+
+@pytest.mark.parametrize(
+    ("values", "expected"),
+    [
+        (np.uint16([10, 20, 30, 30, 40]) * 257, [10, 20, 30, 30, 40]),
+        (np.float32([10, 20, 30, 30, 40]) / 255, [10, 20, 30, 30, 40]),
+        ([-9999, 1, 2, np.nan, 6], [0, 0, 51, 0, 255]),
+        ([1e20, 1, 2, np.nan, 6], [255, 0, 51, 0, 255]),
+    ],
+)
+def test_bytes_in_a_deeper_type_are_kept_and_a_fill_flattens_nothing(tmp_path, values, expected):
+    np.save(tmp_path / "a.npy", np.array([values]))
+    assert read_clip(tmp_path / "a.npy", 1, (1, 5))[0][0, 0, 0].tolist() == expected
+
+
+def test_bands_are_not_taken_for_colours(tmp_path):
+    np.save(tmp_path / "a.npy", np.zeros((3, *SIZE, 2)))
+    with pytest.raises(DataError, match=r"a\.npy: expected grey or RGB frames, got 2 bands"):
+        read_clip(tmp_path / "a.npy")
 
 
 def test_grey_and_colour_come_as_rgb(tmp_path):
@@ -113,14 +251,25 @@ def test_a_folder_of_frames(tmp_path):
         read_clip(Clip(tmp_path, seconds=(0, 1)))
 
 
-@pytest.mark.parametrize("share", [0.02, 0.5, 0.8])
+@pytest.mark.parametrize("share", [0.02, 0.5, 0.93])
 @pytest.mark.parametrize(
     ("suffix", "options"),
-    [("mp4", {}), ("mp4", {"movflags": "faststart"}), ("avi", {}), ("mkv", {}), ("flv", {})],
+    [
+        ("mp4", {}),
+        ("mp4", {"movflags": "faststart"}),
+        ("mp4", {"movflags": "frag_keyframe+empty_moov"}),
+        ("avi", {}),
+        ("mkv", {}),
+        ("flv", {}),
+        ("wmv", {"codec": "wmv2"}),
+        ("ivf", {"codec": "libvpx"}),
+        ("mxf", {"codec": "mpeg2video"}),
+    ],
 )
 def test_a_truncated_video_is_refused_by_name(tmp_path, suffix, options, share):
-    noise = np.random.default_rng(0).integers(0, 256, (50, 48, 48), dtype=np.uint8)
+    noise = np.random.default_rng(0).integers(0, 256, (10, 128, 128), dtype=np.uint8)
     path = write_video(tmp_path / f"cut.{suffix}", noise, **options)
+    assert len(list(stream_frames(path, SIZE))) == 10
     os.truncate(path, int(share * path.stat().st_size))
     with pytest.raises(DataError, match=f"cut.{suffix}"):
         read_clip(path)
@@ -148,7 +297,7 @@ def test_oversized_frames_are_refused(tmp_path, monkeypatch):
     (tmp_path / "huge.y4m").write_bytes(b"YUV4MPEG2 W10000 H10000 F25:1 C420\nFRAME\n" + bytes(99))
     with pytest.raises(DataError, match=r"huge\.y4m.*10000x10000 is over"):
         read_clip(tmp_path / "huge.y4m")
-    monkeypatch.setattr(video, "MAX_PIXELS", 1000)
+    monkeypatch.setattr(rasters, "MAX_PIXELS", 1000)
     with pytest.raises(DataError, match=r"a\.mp4"):
         read_clip(write_video(tmp_path / "a.mp4", numbered(3)))
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import fastconvlstm
-from fastconvlstm.data.files import DataError
+from fastconvlstm.data.files import DataError, DataWarning
 from tests.data.samples import moving_square, write_video
 from tests.examples.runs import checkpoint_in, losses_in, run_video
 from training import clip_cache
@@ -66,6 +66,20 @@ def test_repeats_draw_new_splits_and_a_cache_spares_the_decoding(
     monkeypatch.delattr(clip_cache, "read_clip")
     run_video(clip_folder, tmp_path / "b", options)
     assert torch.equal(losses_in(tmp_path / "a/seed-1"), losses_in(tmp_path / "b/seed-1"))
+
+
+def test_a_list_trains_and_damaged_cache_entries_are_made_again(clip_folder, tmp_path):
+    for name, numbers in (("train", range(4)), ("test", (4, 5))):
+        (tmp_path / name).write_text("".join(f"down/{n}.mp4 {n % 2}\n" for n in numbers))
+    options = f"--test-data {tmp_path / 'test'} --root {clip_folder} --cache {tmp_path / 'cache'}"
+    assert len(run_video(tmp_path / "train", tmp_path / "a", options)["held_out"]) == 2
+    for entry in (tmp_path / "cache").iterdir():
+        with entry.open("r+b") as file:
+            file.seek(entry.stat().st_size // 2)
+            file.write(b"damage" * 20)
+    with pytest.warns(DataWarning, match="damaged.*made again"):
+        run_video(tmp_path / "train", tmp_path / "b", options)
+    assert torch.equal(losses_in(tmp_path / "a"), losses_in(tmp_path / "b"))
 
 
 def test_every_unreadable_clip_is_named_before_training(clip_folder, tmp_path):

@@ -1,4 +1,5 @@
 import json
+import re
 
 import numpy as np
 import pytest
@@ -7,7 +8,7 @@ from PIL import Image
 
 import predict_frames
 from fastconvlstm.data.files import DataError
-from training.command_line import UsageError
+from training.command_line import UsageError, run_script
 
 QUICK = "--cpu --steps 2 --frames 4 --batch-size 2 --crop 8 --hidden-channels 4"
 
@@ -49,6 +50,43 @@ def test_a_diverging_run_stops(tmp_path):
     write_clip(tmp_path / "data", 9)
     with pytest.raises(UsageError, match="lower --learning-rate"):
         run(tmp_path, "--steps 9 --learning-rate 1e30", tmp_path / "data")
+
+
+@pytest.mark.parametrize("fill", [np.float32(-3.4e38), np.float32(1e20), 9.969209968386869e36])
+def test_a_fill_value_is_named_with_the_option_that_masks_it(tmp_path, fill):
+    frames = np.random.default_rng(0).random((9, 8, 12, 2)).astype(type(fill))
+    frames[3:, 0, 0] = fill
+    np.save(tmp_path / "rain.npy", frames)
+    with pytest.raises(UsageError, match=r"rain\.npy, frame 3: .*--no-data=") as refusal:
+        run(tmp_path, "--max-side 6", tmp_path / "rain.npy")
+    option = re.search(r"--no-data=\S+", str(refusal.value))[0]
+    assert run(tmp_path, option, tmp_path / "rain.npy")[1]["last_frame_error"] < 1
+
+
+def test_a_full_disk_is_one_line_and_leaves_no_file(tmp_path, monkeypatch):
+    resource = pytest.importorskip("resource")
+    write_clip(tmp_path / "data", 9)
+    usual = resource.getrlimit(resource.RLIMIT_FSIZE)
+    save = predict_frames.write_tensors
+
+    def save_with_no_room(*arguments):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1000, usual[1]))
+        try:
+            save(*arguments)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, usual)
+
+    monkeypatch.setattr(predict_frames, "write_tensors", save_with_no_room)
+    with pytest.raises(SystemExit) as stop:
+        run_script(lambda: run(tmp_path, data=tmp_path / "data"))
+    assert re.fullmatch(r"error: .*model\.pt: cannot be written: File too large", stop.value.code)
+    assert not list((tmp_path / "runs/run-1").iterdir())
+
+
+def test_a_test_folder_is_held_out(tmp_path):
+    for name in ("test/a", "train/a", "train/b"):
+        write_clip(tmp_path / "data" / name, 4)
+    assert run(tmp_path, data=tmp_path / "data")[1]["held_out"] == "test/a"
 
 
 def test_a_prediction_never_sees_its_own_frame():

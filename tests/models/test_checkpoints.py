@@ -4,6 +4,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from torch.utils import serialization
 
 from fastconvlstm.data.clip_format import ClipFormat
 from fastconvlstm.data.files import DataError
@@ -56,11 +57,32 @@ def test_another_models_checkpoint_is_refused():
         (lambda path: torch.save({"weights": Path("code")}, path), "a whole checkpoint"),
         (lambda path: torch.save({"weight": torch.ones(1)}, path), "a fastconvlstm checkpoint"),
         (lambda path: torch.save({"format_version": 2}, path), "format version 1, got 2"),
+        (lambda path: torch.save({"format_version": 1}, path), "a whole checkpoint, but it lacks"),
+        (lambda path: torch.save(torch.load(path) | {"weights": {}}, path), "weights that fit"),
     ],
-    ids=["truncated", "pickled object", "state dict", "newer"],
+    ids=["truncated", "pickled object", "state dict", "newer", "no model", "no weights"],
 )
 def test_other_files_are_refused_by_name(tmp_path, change, message):
     torch.save(checkpoint_of(EventModel(2)), tmp_path / "checkpoint.pt")
     change(tmp_path / "checkpoint.pt")
     with pytest.raises(DataError, match=rf"checkpoint\.pt: expected {message}"):
         load_model(tmp_path, EventModel)
+
+
+def test_one_flipped_bit_in_the_weights_is_refused(tmp_path):
+    model, path = EventModel(2), tmp_path / "checkpoint.pt"
+    torch.save(checkpoint_of(model), path)
+    content = bytearray(path.read_bytes())
+    content[content.index(max(model.parameters(), key=torch.numel).detach().numpy().tobytes())] ^= 1
+    path.write_bytes(content)
+    with pytest.raises(DataError, match=r"checkpoint\.pt: the file is damaged"):
+        load_model(path, EventModel)
+
+
+@pytest.mark.parametrize("is_zip", [False, True])
+def test_a_checkpoint_saved_without_checksums_opens(tmp_path, is_zip):
+    model = EventModel(2)
+    with serialization.config.patch({"save.compute_crc32": False}):
+        torch.save(checkpoint_of(model), tmp_path / "a.pt", _use_new_zipfile_serialization=is_zip)
+    loaded = load_model(tmp_path / "a.pt", EventModel)
+    torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
