@@ -3,6 +3,9 @@
 from fastconvlstm import compat, functional
 from fastconvlstm.nn import (
     ChainCRF,
+    Conv1d,
+    Conv2d,
+    Conv3d,
     ConvLSTM,
     ConvLSTM1d,
     ConvLSTM3d,
@@ -10,6 +13,7 @@ from fastconvlstm.nn import (
     ConvLSTMCell1d,
     ConvLSTMCell3d,
     TreeCRF,
+    optimize,
     tag_constraints,
 )
 from fastconvlstm.ops.backends import backend
@@ -20,6 +24,9 @@ __version__ = "0.2.0"
 
 __all__ = [
     "ChainCRF",
+    "Conv1d",
+    "Conv2d",
+    "Conv3d",
     "ConvLSTM",
     "ConvLSTM1d",
     "ConvLSTM3d",
@@ -34,5 +41,6 @@ __all__ = [
     "compat",
     "explain",
     "functional",
+    "optimize",
     "tag_constraints",
 ]

@@ -1,5 +1,10 @@
-"""Runs every Python block of the README and the docs. The blocks of a page share their names."""
+"""Runs the docstrings' examples, and every Python block of the README and the docs.
 
+The blocks of a page share their names.
+"""
+
+import doctest
+import importlib
 import re
 import sys
 import textwrap
@@ -7,6 +12,9 @@ import types
 from pathlib import Path
 
 import pytest
+import torch
+
+import fastconvlstm
 
 ROOT = Path(__file__).parent.parent
 BLOCK = re.compile(r"^ *```python\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
@@ -33,3 +41,23 @@ def test_the_blocks_of_a_page_run(page, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, script.__name__, script)
     for block in blocks_of(page):
         exec(compile(block, page, "exec"), vars(script))
+
+
+MODULES = [
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+    for path in sorted(ROOT.glob("fastconvlstm/**/*.py"))
+    if ">>>" in path.read_text(encoding="utf-8")
+]
+
+
+@pytest.mark.parametrize("name", MODULES)
+def test_the_examples_of_a_module_run(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    failed, attempted = doctest.testmod(
+        importlib.import_module(name),
+        extraglobs={"torch": torch, "fastconvlstm": fastconvlstm},
+        optionflags=doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE,
+        verbose=False,
+    )
+    assert attempted > 0
+    assert failed == 0

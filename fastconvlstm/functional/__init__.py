@@ -1,5 +1,6 @@
 """The ops as functions of tensors."""
 
+from fastconvlstm.functional.conv import conv1d, conv2d, conv3d
 from fastconvlstm.functional.convlstm import conv_lstm, conv_lstm_cell
 from fastconvlstm.functional.tree_crf import (
     tree_crf_decode,
@@ -14,6 +15,9 @@ from fastconvlstm.functional.tree_crf import (
 )
 
 __all__ = [
+    "conv1d",
+    "conv2d",
+    "conv3d",
     "conv_lstm",
     "conv_lstm_cell",
     "tree_crf_decode",

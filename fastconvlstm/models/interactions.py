@@ -9,8 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastconvlstm.data.clip_format import ClipFormat
+from fastconvlstm.functional import conv2d
 from fastconvlstm.models.backbones import Weights, build_backbone
-from fastconvlstm.nn import ConvLSTM
+from fastconvlstm.nn import Conv2d, ConvLSTM, optimize
 from fastconvlstm.ops.arguments import (
     check_choice,
     check_count,
@@ -50,8 +51,8 @@ class InteractionModel(nn.Module):
         clip_format: How clips are sampled and cropped. The default is the paper's.
 
     Example:
-        >>> model = InteractionModel(["hug", "wave"], "resnet18")
-        >>> frames = torch.randint(256, (2, 20, 3, 224, 224), dtype=torch.uint8)
+        >>> model = InteractionModel(["hug", "wave"], "resnet18", backbone_weights=None)
+        >>> frames = torch.randint(256, (2, 3, 3, 64, 64), dtype=torch.uint8)
         >>> model(frames).shape
         torch.Size([2, 2])
     """
@@ -106,7 +107,7 @@ class InteractionModel(nn.Module):
             raise ValueError(
                 f"clip_format: {backbone} cannot take {size} images: {error}"
             ) from None
-        self.backbone = network.train()
+        self.backbone = optimize(network.train())
         kind = _DenseHead if head == "lrcn" else _ConvLSTMHead
         self.head = kind(channels, hidden_channels, len(self.classes))
         self.register_buffer("input_mean", torch.tensor(mean) * (0 if differences else 255))
@@ -192,18 +193,30 @@ class InteractionModel(nn.Module):
         return self.head((features - self.feature_mean.view(by_channel)) * scale, state)
 
 
+class _PairConvolution(nn.Conv3d):
+    """A 2x3x3 convolution, computed as a 3x3 one over the joined channels of two frames."""
+
+    def __init__(self, in_channels: int, out_channels: int) -> None:
+        super().__init__(in_channels, out_channels, (2, 3, 3), padding=(0, 1, 1))
+
+    def forward(self, input: Tensor) -> Tensor:
+        frames = input.transpose(1, 2)
+        # Channels from the two frames alternate, as they do in the weight's memory.
+        pairs = torch.stack([frames[:, :-1], frames[:, 1:]], dim=3).flatten(2, 3)
+        output = conv2d(pairs.flatten(0, 1), self.weight.flatten(1, 2), self.bias, padding=1)
+        return output.unflatten(0, pairs.shape[:2]).transpose(1, 2)
+
+
 class _ConvLSTMHead(nn.Module):
     steps_read = 2
 
     def __init__(self, in_channels: int, hidden_channels: int, classes: int) -> None:
         super().__init__()
-        self.pair_convolution = nn.Conv3d(
-            in_channels, hidden_channels, (2, 3, 3), padding=(0, 1, 1)
-        )
+        self.pair_convolution = _PairConvolution(in_channels, hidden_channels)
         self.convlstm = ConvLSTM(
             hidden_channels, hidden_channels, 3, batch_first=True, return_sequences=False
         )
-        self.classifier = nn.Conv2d(hidden_channels, classes, 3, padding=1)
+        self.classifier = Conv2d(hidden_channels, classes, 3, padding=1)
         _xavier(self.pair_convolution, self.classifier)
 
     def forward(self, features: Tensor, state: _State) -> tuple[Tensor, _State]:

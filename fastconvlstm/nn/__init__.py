@@ -1,13 +1,18 @@
 """Modules: parameters and argument checks over the functional calls."""
 
 from fastconvlstm.nn.chain_crf import ChainCRF
+from fastconvlstm.nn.conv import Conv1d, Conv2d, Conv3d
 from fastconvlstm.nn.convlstm import ConvLSTM, ConvLSTM1d, ConvLSTM3d
 from fastconvlstm.nn.convlstm_cell import ConvLSTMCell, ConvLSTMCell1d, ConvLSTMCell3d
+from fastconvlstm.nn.optimization import optimize
 from fastconvlstm.nn.tagging import tag_constraints
 from fastconvlstm.nn.tree_crf import TreeCRF
 
 __all__ = [
     "ChainCRF",
+    "Conv1d",
+    "Conv2d",
+    "Conv3d",
     "ConvLSTM",
     "ConvLSTM1d",
     "ConvLSTM3d",
@@ -15,5 +20,6 @@ __all__ = [
     "ConvLSTMCell1d",
     "ConvLSTMCell3d",
     "TreeCRF",
+    "optimize",
     "tag_constraints",
 ]

@@ -39,6 +39,8 @@ class Definition:
         backward_flops: ``(operands, options, wanted) -> int``.
         route_name: ``(operands, options) -> str``, if routes should not show `name`.
         why_reference: ``(operands, options) -> str | None``: why the caller chose the reference.
+        declines: ``(operands, options) -> bool``: whether a captured graph should hold
+            `reference` instead of the kernels. Sizes may be symbolic.
         reference_is_slow: Whether to warn when a call has to fall back on `reference`.
         tags: Such as ``torch.Tag.cudagraph_unsafe``.
     """
@@ -61,5 +63,6 @@ class Definition:
     backward_flops: Callable[[Any, Any, Sequence[bool]], int] | None = None
     route_name: Callable[[Any, Any], str] | None = None
     why_reference: Callable[[Any, Any], str | None] = lambda operands, options: None
+    declines: Callable[[Any, Any], bool] = lambda operands, options: False
     reference_is_slow: bool = True
     tags: tuple[torch.Tag, ...] = ()

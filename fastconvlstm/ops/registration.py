@@ -69,7 +69,11 @@ class Op:
         return self._run_forward(operands, options, None, slot)
 
     def _run_composite(self, operands: Any, options: Any) -> Any:
-        if options.backend == "reference" or active_transform():
+        if (
+            options.backend == "reference"
+            or active_transform()
+            or self.definition.declines(operands, options)
+        ):
             return self._run_reference(operands, options)
         sources = operands[: self._differentiable]
         if needs_gradients(sources):

@@ -52,6 +52,9 @@ _find("autograd.forward_ad._current_level")
 # A context manager that turns autocast off on all devices.
 no_autocast: Callable[[], Any] = _find("_C._DisableAutocast")
 
+# A context manager inside which tensors are plain ones, even while a graph is being traced.
+no_dispatch_modes: Callable[[], Any] = _find("utils._python_dispatch._disable_current_modes")
+
 # `unsafe_view(tensor, shape)` shares memory, but autograd does not treat it as a view.
 unsafe_view: Callable[..., Tensor] = _find(
     "ops.aten._unsafe_view.default", lambda tensor, shape: tensor.reshape(shape).clone()
@@ -100,6 +103,11 @@ def teach_flop_counters(formulas: dict[Any, Callable[..., int]]) -> None:
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`function.apply` without its support for torch.func, which costs microseconds a call."""
     return getattr(super(torch.autograd.Function, function), "apply", function.apply)
+
+
+def example_size(size: Any) -> int:
+    """A symbolic size's value in the example that is being traced, without adding a guard."""
+    return size if isinstance(size, int) else getattr(size.node, "hint", None) or 1
 
 
 def base_of(tensor: Tensor) -> Tensor:

@@ -39,7 +39,8 @@ def test_sharing_features_gives_the_network_as_the_paper_draws_it(papers_model):
     hidden = cell = torch.zeros(1, 256, 2, 2)
     for step in range(3):
         pair = papers_model.backbone((frames[0, step : step + 2] / 255 - mean) / std)
-        joined = head.pair_convolution(pair.transpose(0, 1)[None]).squeeze(2)
+        volume, pair_parameters = pair.transpose(0, 1)[None], head.pair_convolution.parameters()
+        joined = F.conv3d(volume, *pair_parameters, padding=(0, 1, 1)).squeeze(2)
         gates = F.conv2d(joined, weight_ih, bias, padding=1) + F.conv2d(
             hidden, weight_hh, padding=1
         )

@@ -1,0 +1,70 @@
+"""Torch's convolution modules, on the kernels wherever those are faster."""
+
+import types
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fastconvlstm.ops.conv.op import try_kernels
+
+
+class _OnKernels:
+    """Replaces the method through which torch's modules, and their subclasses, convolve."""
+
+    def _conv_forward(self: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        if not torch.jit.is_scripting():  # TorchScript skips this branch, and cannot call super().
+            geometry = self.stride, self.padding, self.dilation, self.padding_mode
+            output = try_kernels(input, weight, bias, geometry, self.groups, self._AXES)
+            if output is not None:
+                return output
+        return self._torch_conv_forward(input, weight, bias)
+
+
+def _renamed(method: Any) -> Any:
+    """A copy under the name that it gets here, since TorchScript tells methods apart by name."""
+    copy = types.FunctionType(method.__code__, method.__globals__, "_torch_conv_forward")
+    copy.__annotations__ = method.__annotations__
+    return copy
+
+
+class Conv1d(_OnKernels, nn.Conv1d):
+    """``torch.nn.Conv1d``, with all its arguments and parameters, and faster in float32 on a CPU.
+
+    It takes (B, in_channels, L) or (in_channels, L).
+
+    Example:
+        >>> Conv1d(4, 8, 3, padding=1)(torch.randn(2, 4, 16)).shape
+        torch.Size([2, 8, 16])
+    """
+
+    _AXES = 1
+    _torch_conv_forward = _renamed(nn.Conv1d._conv_forward)
+
+
+class Conv2d(_OnKernels, nn.Conv2d):
+    """``torch.nn.Conv2d``, with all its arguments and parameters, and faster in float32 on a CPU.
+
+    It takes (B, in_channels, H, W) or (in_channels, H, W).
+
+    Example:
+        >>> Conv2d(4, 8, 3, padding=1)(torch.randn(2, 4, 16, 16)).shape
+        torch.Size([2, 8, 16, 16])
+    """
+
+    _AXES = 2
+    _torch_conv_forward = _renamed(nn.Conv2d._conv_forward)
+
+
+class Conv3d(_OnKernels, nn.Conv3d):
+    """``torch.nn.Conv3d``, with all its arguments and parameters, and faster in float32 on a CPU.
+
+    It takes (B, in_channels, D, H, W) or (in_channels, D, H, W).
+
+    Example:
+        >>> Conv3d(4, 8, 3, padding=1)(torch.randn(2, 4, 4, 16, 16)).shape
+        torch.Size([2, 8, 4, 16, 16])
+    """
+
+    _AXES = 3
+    _torch_conv_forward = _renamed(nn.Conv3d._conv_forward)

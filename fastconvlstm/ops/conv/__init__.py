@@ -1,0 +1,1 @@
+"""A plain convolution, on the engine that the recurrent kernels use."""
