@@ -4,6 +4,7 @@ import io
 
 import pytest
 import torch
+from torch._dynamo.utils import counters
 from torch.autograd import forward_ad
 from torch.autograd.functional import hessian, jacobian
 from torch.overrides import TorchFunctionMode
@@ -143,6 +144,19 @@ def test_a_program_exported_without_gradients_by_another_version_loads_and_train
         torch.export.save(torch.export.export(module, (x,)), file)
     loaded = torch.export.load(file).module()
     assert_close(with_gradients(loaded(x), x), with_gradients(plain(x, module.weight), x))
+
+
+def test_a_cached_graph_is_used_again_only_by_the_same_code(pair, monkeypatch, tmp_path):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    options = {"cpp.vec_isa_ok": False, "compile_threads": 1}  # No C++ is compiled here.
+    hits = []
+    for fingerprint in ("earlier", "earlier", "later"):
+        monkeypatch.setattr(schema, "FINGERPRINT", fingerprint)
+        torch.compiler.reset()
+        counters.clear()
+        assert_matches_plain(torch.compile(toy, options=options), pair)
+        hits.append(counters["aot_autograd"]["autograd_cache_hit"])
+    assert hits == [0, 1, 0]
 
 
 @pytest.mark.parametrize(

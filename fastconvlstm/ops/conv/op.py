@@ -91,7 +91,8 @@ def _run(operands: Operands, geometry: Geometry) -> Tensor | str:
     if isinstance(options, str):
         return options
     if not may_skip_dispatcher(operands):
-        return _WATCHED
+        # The op serves or refuses a tensor without memory of its own, on which torch may crash.
+        return CONV(operands, options).output if may_skip_dispatcher(()) else _WATCHED
     if trains and (
         options.padding_mode == "circular" or options.padding_before != options.padding_after
     ):  # Torch saves only a padded copy of these, so a model may change the input later.
