@@ -97,7 +97,8 @@ def _extend(kind: type, addition: type) -> type:
     """A subclass of both, which goes by the name of `kind` and can be pickled."""
 
     def reduce(self: Any, protocol: int) -> Any:
-        create, arguments, *state = kind.__reduce_ex__(self, max(protocol, 2))  # type: ignore[call-arg]
+        original: Any = kind.__reduce_ex__
+        create, arguments, *state = original(self, max(protocol, 2))
         if arguments and arguments[0] is type(self):
             create, arguments = _new_extended, (kind, addition)
         return (create, arguments, *state)

@@ -46,7 +46,7 @@ class TorchOps:
         )
         self._implement(self._backward_op, self._run_backward)
         if (backward_flops := definition.backward_flops) is not None:
-            self._count(self._backward_op, lambda call: backward_flops(*call[:2], call[-2]))
+            self._count(self._backward_op, lambda call: backward_flops(call[0], call[1], call[-2]))
 
     def call(self, operands: Any, options: Any) -> Any:
         returned = self._call_op(*operands, *options, schema.FINGERPRINT)

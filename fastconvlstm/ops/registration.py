@@ -174,7 +174,7 @@ class Op:
         """Slower than the kernels, but open to further differentiation and to transforms."""
         with torch.enable_grad(), no_autocast():
             # Aliases keep apart operands that are one tensor, or were computed from one another.
-            aliases = [each if each is None else each.view_as(each) for each in operands]
+            aliases: list[Any] = [each if each is None else each.view_as(each) for each in operands]
             results = self.definition.reference(operands._make(aliases), options)
         used = [
             (result, gradient)
