@@ -23,6 +23,10 @@ class ClipFormat:
         mirror: Whether a mirror image has the same label.
         frame_seconds: The usual time between two sampled frames in training, if known. A stream
             should be fed at this pace.
+
+    Example:
+        >>> [view.shape[-1] for view in ClipFormat(mirror=False).views(torch.zeros(3, 256, 340))]
+        [224, 224, 224, 224, 224]
     """
 
     frames: int = 20

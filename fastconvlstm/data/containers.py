@@ -81,7 +81,8 @@ def packet_stamps(path: Path) -> list[int | None]:
         # IVF counts frames. Another container's duration may include a pause after the last one.
         period = frame_seconds(video)
         slack = period / 2 if container.format.name == "ivf" else max(3 * period, 0.25)
-        if None not in stamps and reached < promised - slack:
+        is_estimate = None in stamps or container.format.name == "avi"
+        if not is_estimate and reached < promised - slack:
             raise DataError(f"{path}: truncated: expected {promised:.2f} s, got {reached:.2f} s")
     return stamps
 

@@ -62,9 +62,11 @@ def read_captures(path: str | os.PathLike[str]) -> list[Capture]:
         DataError: For a file that is truncated, malformed or larger than 256 MiB.
 
     Example:
-        >>> training, test = split_captures(read_captures("ecat_learning/data"))
-        >>> training[0].windows().shape[1:]
-        torch.Size([20, 63])
+        >>> bodies = "".join(f"<o>{'0,' * count}</o>" for count in (39, 12, 12))
+        >>> frames = 25 * f"<frame>{bodies}</frame>"
+        >>> _ = Path("push.xml").write_text(f"<project><session>{frames}</session></project>")
+        >>> read_captures("push.xml")[0].windows().shape
+        torch.Size([2, 20, 63])
     """
     path = Path(path)
     files = [path]

@@ -17,9 +17,9 @@ class EventWindows:
         labels: (windows, 5).
 
     Example:
-        >>> samples = EventWindows(read_captures("ecat_learning/data"))
-        >>> samples.windows(torch.arange(40)).shape
-        torch.Size([40, 20, 63])
+        >>> capture = Capture("push", "take1", torch.rand(25, 63), torch.zeros(2, 5).long())
+        >>> EventWindows([capture]).windows(torch.arange(2)).shape
+        torch.Size([2, 20, 63])
     """
 
     def __init__(self, captures: Sequence[Capture]) -> None:

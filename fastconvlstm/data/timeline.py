@@ -9,6 +9,7 @@ import numpy as np
 from fastconvlstm.data.containers import frame_seconds
 
 _SEEK_SECONDS = 10.0  # across a shorter gap, decoding on is cheaper than going back to a key frame
+_JITTER_SECONDS = 0.5  # FFmpeg estimates the stamps that MPEG leaves out, and may be frames off
 
 
 class Timeline:
@@ -38,11 +39,12 @@ class Timeline:
             if stamp is None or not self.has_stamps:
                 time = following
             else:
-                is_rewound = time is not None and (stamp - (self.origin or 0)) * self.tick < time
+                shown = (stamp - (self.origin or 0)) * self.tick
                 # Where recordings were joined end to end, the clock starts again.
-                if self.origin is None or (is_rewound and not self.is_indexed):
+                is_rewound = not self.is_indexed and shown < following - _JITTER_SECONDS
+                if self.origin is None or is_rewound:
                     self.origin = stamp - round(following / self.tick)
-                time = (stamp - self.origin) * self.tick
+                time = max((stamp - self.origin) * self.tick, time or 0.0)
             yield time, frame
         if time is None:
             raise ValueError("no frame could be decoded")

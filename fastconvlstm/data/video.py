@@ -36,7 +36,7 @@ def read_clip(
 
     Returns:
         The frames, uint8 (frames, 3, H, W), and the seconds between two of them (None if the
-            clip is not a video).
+        clip is not a video).
 
     Raises:
         DataError: For a file that is truncated or undecodable, or has over 8192 x 8192 pixels.

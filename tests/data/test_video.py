@@ -2,6 +2,7 @@ import io
 import os
 import struct
 import threading
+import types
 from pathlib import Path
 
 import av
@@ -320,6 +321,17 @@ def test_a_stream_from_a_pipe_is_paced_by_time(tmp_path):
     feeder.join()
     assert times == pytest.approx([0, 0.2, 0.4, 0.6])
     assert numbers(torch.stack(frames)) == [0, 5, 10, 15]
+
+
+@pytest.mark.parametrize("suffix", ["avi", "mkv", "flv"])
+def test_a_file_that_was_written_to_a_pipe_states_no_length(tmp_path, suffix):
+    chunks = []
+    pipe = types.SimpleNamespace(name=f"a.{suffix}", write=lambda data: chunks.append(bytes(data)))
+    write_tracks(
+        pipe, (write_video(tmp_path / pipe.name, numbered(9), coding={"bf": "0"}), slice(None), 0)
+    )
+    (tmp_path / pipe.name).write_bytes(b"".join(chunks))
+    assert sampled(tmp_path / pipe.name, 3) == [0, 4, 8]
 
 
 def test_a_clip_needs_a_frame(tmp_path):
