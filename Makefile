@@ -9,15 +9,25 @@ OLDEST_VENV ?= .venv-oldest
 # Torch 2.10 brings triton 3.6, whose interpreter needs this NumPy.
 OLDEST := 'torch==2.10.*' 'numpy<2.4'
 TOOL ?= memcheck
+# The sanitizers' runtimes are GCC's.
+GCC ?= g++
 
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 
 NATIVE_SOURCES := $(shell find csrc -name '*.cpp' -o -name '*.h')
 # The folders are listed too, so that a removed file also causes a build.
-BUILD_INPUTS := pyproject.toml CMakeLists.txt $(NATIVE_SOURCES) $(shell find csrc -type d)
+BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard cmake/*) $(NATIVE_SOURCES) \
+	$(shell find csrc -type d)
 
-.PHONY: help setup demo lint test test-sanitize test-package bench bench-publish
+# Builds the extension with CMake alone: $(call cmake_build,PYTHON,FOLDER,OPTIONS).
+cmake_build = cmake -S . -B $(2) -DFASTCONVLSTM_REQUIRE_KERNELS=ON $(3) \
+	-DPython_EXECUTABLE="$$($(1) -c 'import sys; print(sys.executable)')" \
+	-Dpybind11_DIR="$$($(1) -m pybind11 --cmakedir)" && \
+	cmake --build $(2) --parallel "$$(getconf _NPROCESSORS_ONLN)"
+
+.PHONY: help setup demo docs lint test test-sanitize test-sanitize-quick test-emulated test-package
+.PHONY: bench bench-publish
 .PHONY: test-oldest test-gpu sanitize-gpu bench-gpu tune-gpu build-for-gpu has-gpu build-in-place
 
 help: ## List the targets
@@ -28,30 +38,44 @@ setup: $(VENV)/installed-dev ## Install the package, editable, with all the tool
 demo: $(VENV)/installed-demo ## Train a next-frame predictor, and time it beside plain PyTorch
 	"$(BIN)/python" examples/predict_frames.py $(ARGS)
 
-lint: setup ## Check style, types and the order of imports
+docs: setup ## Build the manual with its API reference, as build/site/README.html; a warning is an error
+	"$(BIN)/sphinx-build" --quiet --fail-on-warning --fresh-env --conf-dir docs . build/site
+
+lint: setup ## Check style, types and the order of imports and includes
 	"$(BIN)/ruff" check
 	"$(BIN)/ruff" format --check
 	"$(BIN)/mypy"
 	"$(BIN)/lint-imports"
+	"$(BIN)/python" .ci/check_includes.py csrc
 	"$(BIN)/clang-format" --dry-run --Werror $(NATIVE_SOURCES)
 
-test: lint ## Lint, then run all the tests
+test: lint docs ## Lint, build the docs, run all the tests, and a few again under the sanitizers
 	OMP_NUM_THREADS=1 "$(BIN)/python" -m pytest -n 2 --dist worksteal -p no:benchmark $(ARGS)
+	@if [ -f "$(ASAN)" ]; then $(MAKE) test-sanitize-quick ARGS=; \
+	else echo "The sanitizers' tests are skipped, as $(GCC) has no libasan.so"; fi
 
-# Python itself is not instrumented, so the runtimes are preloaded and its leaks are ignored.
-# That build loads only so, which is why the usual one is put back whatever the tests say.
-test-sanitize: $(VENV)/installed-sanitize ## Run the C++ kernels' tests under ASan and UBSan
-	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+# This build has a folder of its own and is never installed. Python itself is not instrumented, so
+# the runtimes are preloaded and its leaks are ignored.
+ASAN = $(shell $(GCC) -print-file-name=libasan.so 2>/dev/null)
+# The quick share builds one instruction set: AVX2, which most users run, if this machine has it.
+test-sanitize-quick: TARGETS = $(if $(shell grep -sw -m1 avx2 /proc/cpuinfo),avx2,baseline)
+test-sanitize-quick: TESTS = --cases 3 tests/ops/*/test_cpu*.py tests/ops/test_tensor_views.py
+test-sanitize: TESTS = tests/ops
+test-sanitize: ## Run all the C++ kernels' tests under ASan and UBSan
+test-sanitize test-sanitize-quick: setup
+	$(call cmake_build,"$(BIN)/python",build/$@,-GNinja -DCMAKE_CXX_COMPILER=$(GCC) \
+	-DCMAKE_BUILD_TYPE=RelWithDebInfo -DFASTCONVLSTM_SANITIZE=ON -DFASTCONVLSTM_TARGETS=$(TARGETS))
+	LD_PRELOAD="$(ASAN) $$($(GCC) -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 UBSAN_OPTIONS=print_stacktrace=1 \
-	"$(BIN)/python" -m pytest --capture=sys -p no:benchmark tests/ops -k "not triton" $(ARGS); \
-	status=$$?; $(MAKE) setup && exit $$status
+	"$(BIN)/python" .ci/run_sanitized.py build/$@ --capture=sys -p no:benchmark $(TESTS) \
+	-k "not triton and not emulated.py" $(ARGS)
 
 test-emulated: setup ## Run every GPU kernel family and dtype on the PTX emulator, for sm_80 and sm_90
 	for card in 80 90; do \
 	OMP_NUM_THREADS=1 "$(BIN)/python" -m pytest -n 2 --dist worksteal -p no:benchmark \
 	-p tests.emulator.plugin --card $$card tests/ops -k test_emulated $(ARGS) || exit 1; done
 
-test-package: ## Install a wheel, an sdist and a git URL, and run the README's first example
+test-package: ## Install a wheel, an sdist and a git URL, also with no compiler, and try each
 	PYTHON="$(PYTHON)" bash .ci/check-packages $(REQUIRE)
 
 bench: $(VENV)/installed-peers ## Run the CPU benchmarks, and print and save their tables
@@ -91,23 +115,17 @@ has-gpu:
 	@$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch finds no CUDA device")'
 
 build-in-place:
-	cmake -S . -B build/in-place -DCMAKE_BUILD_TYPE=Release \
-	-DPython_EXECUTABLE="$$($(PYTHON) -c 'import sys; print(sys.executable)')" \
-	-Dpybind11_DIR="$$($(PYTHON) -m pybind11 --cmakedir)"
-	cmake --build build/in-place --parallel 8
+	$(call cmake_build,$(PYTHON),build/in-place,-DCMAKE_BUILD_TYPE=Release)
 	cmake --install build/in-place --prefix .
 
 # The environment holds one build at a time, which its `installed-*` file names. Each kind of build
 # keeps its own folder and the build tools stay installed, so only changed files are compiled again.
 $(VENV)/installed-%: EXTRAS = $*
 $(VENV)/installed-%: BUILD = -Cbuild-dir=build/release
-$(VENV)/installed-dev: BUILD = -Cbuild-dir=build/checked \
+$(VENV)/installed-dev: BUILD = -Cbuild-dir=build/checked -Ccmake.define.FASTCONVLSTM_REQUIRE_KERNELS=ON \
 	-Ccmake.define.FASTCONVLSTM_WERROR=ON -Ccmake.define.FASTCONVLSTM_EMULATE_AVX512=ON
 $(VENV)/installed-oldest: EXTRAS = test
 $(VENV)/installed-oldest: BUILD = -Cbuild-dir=build/oldest
-$(VENV)/installed-sanitize: EXTRAS = dev
-$(VENV)/installed-sanitize: BUILD = -Cbuild-dir=build/sanitize \
-	-Ccmake.define.FASTCONVLSTM_SANITIZE=ON -Ccmake.build-type=RelWithDebInfo -Cinstall.strip=false
 
 $(VENV)/installed-%: $(VENV)/has-build-tools $(BUILD_INPUTS)
 	@rm -f $(VENV)/installed-*
@@ -117,5 +135,5 @@ $(VENV)/installed-%: $(VENV)/has-build-tools $(BUILD_INPUTS)
 
 $(VENV)/has-build-tools:
 	$(PYTHON) -m venv $(VENV)
-	"$(BIN)/python" -m pip install --quiet "pip>=23.1" scikit-build-core pybind11 cmake ninja
+	"$(BIN)/python" -m pip install --quiet "pip>=23.1" "scikit-build-core>=1.0" pybind11 cmake ninja
 	@touch $@
