@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fastconvlstm.nn.convlstm import ConvLSTM
-from fastconvlstm.nn.convlstm_base import ConvLSTMBase
+from fastconvlstm.nn.recurrent import LSTMKind as ConvLSTMBase
 from fastconvlstm.ops.arguments import check_choice, check_shape
 
 

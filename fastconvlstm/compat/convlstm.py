@@ -6,10 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastconvlstm.functional.convlstm import conv_lstm, conv_lstm_cell
+from fastconvlstm.functional.convlstm import State, conv_lstm, conv_lstm_cell
 from fastconvlstm.ops.arguments import check_count, check_tensor, per_axis
 from fastconvlstm.ops.rnn.cells import lstm
-from fastconvlstm.ops.rnn.problem import State
 
 _GATE_ORDER = "ifog"
 

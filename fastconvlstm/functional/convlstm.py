@@ -3,17 +3,12 @@
 from torch import Tensor
 
 from fastconvlstm.functional.geometry import PerAxis, resolve_geometry
-from fastconvlstm.functional.layer import Settings, run_layer
-from fastconvlstm.functional.sequences import (
-    Lengths,
-    disown,
-    from_time_first,
-    to_batch,
-    to_step,
-)
+from fastconvlstm.functional.layer import Settings
+from fastconvlstm.functional.recurrent import count_map_axes, run_sequence, run_step
+from fastconvlstm.functional.sequences import Lengths
 from fastconvlstm.ops.rnn.cells import LSTM
-from fastconvlstm.ops.rnn.checks import check_weight_hh
-from fastconvlstm.ops.rnn.problem import Operands, State
+
+State = tuple[Tensor, Tensor]  # h and c
 
 
 def conv_lstm(
@@ -63,30 +58,20 @@ def conv_lstm(
         >>> output.shape
         torch.Size([10, 2, 8, 16, 16])
     """
-    check_weight_hh(weight_hh, LSTM)
-    map_axes = weight_hh.dim() - 2
-    input, h_0, c_0, mask, steps, batched = to_batch(
-        input, hx, lengths, mask, steps, batch_first, map_axes
-    )
-    weight_ih = None if input is None else weight_ih
-    operands = Operands(input, weight_ih, weight_hh, bias, peephole, h_0, c_0, mask)
     settings = Settings(
-        activation,
-        gate_activation,
-        gate_order,
-        padding_mode,
-        resolve_geometry(stride, padding, dilation, map_axes),
+        cell=LSTM.name,
+        gate_order=gate_order,
+        activation=activation,
+        gate_activation=gate_activation,
+        padding_mode=padding_mode,
+        geometry=resolve_geometry(stride, padding, dilation, count_map_axes(weight_hh, LSTM)),
         reverse=bool(reverse),
         return_sequences=bool(return_sequences),
         batch_major=bool(batch_first),
         recompute=bool(recompute),
     )
-    output, h_n, c_n = run_layer(operands, steps, settings)
-    if not batched:
-        h_n, c_n = disown(h_n.squeeze(0)), disown(c_n.squeeze(0))
-    if output is None:
-        return h_n.clone(), (h_n, c_n)
-    return from_time_first(output, batched, batch_first), (h_n, c_n)
+    weights = weight_ih, weight_hh, bias, peephole
+    return run_sequence(input, weights, hx, settings, lengths, mask, steps)
 
 
 def conv_lstm_cell(
@@ -113,20 +98,12 @@ def conv_lstm_cell(
         >>> h.shape
         torch.Size([2, 8, 16, 16])
     """
-    if (
-        isinstance(input, Tensor)
-        and isinstance(weight_hh, Tensor)
-        and input.dim() == weight_hh.dim()
-        and isinstance(hx, (tuple, list))
-        and len(hx) == 2
-    ):  # The call of a loop, where every microsecond counts. The op's checks cover it.
-        input, (h_0, c_0), batched = input.unsqueeze(0), hx, True
-    else:
-        check_weight_hh(weight_hh, LSTM)
-        input, h_0, c_0, batched = to_step(input, hx, weight_hh.dim() - 2)
-        weight_ih = None if input is None else weight_ih
-    operands = Operands(input, weight_ih, weight_hh, bias, peephole, h_0, c_0, None)
-    geometry = resolve_geometry(stride, padding, dilation, weight_hh.dim() - 2)
-    settings = Settings(activation, gate_activation, gate_order, padding_mode, geometry)
-    _, h, c = run_layer(operands, 1, settings)
-    return (h, c) if batched else (disown(h.squeeze(0)), disown(c.squeeze(0)))
+    settings = Settings(
+        cell=LSTM.name,
+        gate_order=gate_order,
+        activation=activation,
+        gate_activation=gate_activation,
+        padding_mode=padding_mode,
+        geometry=resolve_geometry(stride, padding, dilation, count_map_axes(weight_hh, LSTM)),
+    )
+    return run_step(input, (weight_ih, weight_hh, bias, peephole), hx, settings)

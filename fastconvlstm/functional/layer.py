@@ -1,4 +1,4 @@
-"""Runs one layer in one direction: resolves the back end and the dtypes, and picks the route."""
+"""Runs one layer in one direction: turns the user's settings into the op's options."""
 
 from typing import NamedTuple
 
@@ -6,11 +6,12 @@ import torch
 
 from fastconvlstm.functional.geometry import Geometry, with_geometry
 from fastconvlstm.ops.arguments import FLOAT_DTYPES, check_dtype, check_tensor
-from fastconvlstm.ops.backends import choose_backend, may_skip_dispatcher
-from fastconvlstm.ops.rnn import op
-from fastconvlstm.ops.rnn.cells import LSTM
+from fastconvlstm.ops.backends import choose_backend
+from fastconvlstm.ops.direct import may_skip_dispatcher
+from fastconvlstm.ops.rnn.cells import CELLS
 from fastconvlstm.ops.rnn.checks import check_call, operand_name
-from fastconvlstm.ops.rnn.problem import Operands, Options, Results
+from fastconvlstm.ops.rnn.op import conv_rnn
+from fastconvlstm.ops.rnn.problem import Gradients, Operands, Options, Results
 from fastconvlstm.ops.rnn.route import choose_route
 
 _AUTOCAST_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -21,23 +22,29 @@ _remembered: dict[object, Options] = {}
 
 
 class Settings(NamedTuple):
-    """The `Options` that the user chooses."""
+    """What the user chooses. Fields that `Options` also has are passed on by name."""
 
-    activation: str
-    gate_activation: str
+    cell: str
     gate_order: str
-    padding_mode: str
-    geometry: Geometry | None
+    activation: str = "tanh"
+    gate_activation: str = "sigmoid"
+    padding_mode: str = "zeros"
+    geometry: Geometry | None = None
     reverse: bool = False
     return_sequences: bool = False
     batch_major: bool = False
     recompute: bool = False
-    keeps_cell_wide: bool = False  # c_n is not rounded, since a further call carries on from it.
+    keeps_state_wide: bool = (
+        False  # The last state is not rounded, since a call carries on from it.
+    )
+
+
+_PASSED_ON = tuple(name for name in Settings._fields if name in Options._fields)
 
 
 def run_layer(operands: Operands, steps: int, settings: Settings) -> Results:
     if not may_skip_dispatcher(operands):
-        return op.conv_rnn(operands, resolve_options(operands, steps, settings))
+        return conv_rnn(operands, resolve_options(operands, steps, settings))
 
     device = operands.weight_hh.device
     try:
@@ -46,51 +53,51 @@ def run_layer(operands: Operands, steps: int, settings: Settings) -> Results:
             settings,
             choose_backend(device),
             _autocast_dtype(device),
-            *[
-                None if each is None else (each.shape, each.dtype, each.device, each.layout)
-                for each in operands
-            ],
+            *[each if each is None else (each.shape, each.dtype, each.device) for each in operands],
         )
         options = _remembered.get(signature)
     except (RuntimeError, TypeError):  # A nested tensor has no shape, and a list has no hash.
-        return op.conv_rnn(operands, resolve_options(operands, steps, settings))
+        return conv_rnn(operands, resolve_options(operands, steps, settings))
     if options is None:
         options = resolve_options(operands, steps, settings)
         check_call(operands, options)
-        options = choose_route(options)
         if len(_remembered) >= _MOST_REMEMBERED:
             _remembered.clear()
         _remembered[signature] = options
-    return op.run_directly(operands, options)
+    return conv_rnn.run_directly(operands, options)
 
 
 def resolve_options(operands: Operands, steps: int, settings: Settings) -> Options:
-    weight_hh, c_0 = operands.weight_hh, operands.c_0
+    input, weight_ih, weight_hh = operands[:3]
+    dtype, state_dtype = _resolve_dtypes(operands, settings)
+    passed_on = {name: getattr(settings, name) for name in _PASSED_ON}
+    options = Options("reference", steps, dtype, state_dtype, **passed_on)
+    if settings.keeps_state_wide:
+        options = options._replace(state_dtype=options.accumulator_dtype())
+    if settings.geometry is not None and input is not None and weight_ih is not None:
+        options = with_geometry(options, settings.geometry, input.shape[3:], weight_hh.shape[2:])
+    return options._replace(backend=choose_route(operands, options).name)
+
+
+def _resolve_dtypes(operands: Operands, settings: Settings) -> tuple[torch.dtype, torch.dtype]:
+    """Checks the operands' dtypes, and gives those of the products and of the last state."""
+    cell, weight_hh = CELLS[settings.cell], operands.weight_hh
     check_dtype("weight_hh", weight_hh, FLOAT_DTYPES)
-    dtype = weight_hh.dtype
+    dtype = state_dtype = weight_hh.dtype
     autocast_dtype = None if dtype == torch.float64 else _autocast_dtype(weight_hh.device)
-    for field, tensor in zip(Operands._fields, operands[:-1], strict=False):
-        name = operand_name(field, LSTM)
+    for field, tensor in zip(Gradients._fields, operands, strict=False):
         if tensor is None:
             continue
+        name = operand_name(field, cell)
         check_tensor(name, tensor)
-        is_wide_cell = name == "c_0" and tensor.dtype == torch.float32 and dtype != torch.float64
+        may_be_wide = name == f"{cell.states[-1]}_0" and dtype != torch.float64
         if autocast_dtype is not None:
             check_dtype(name, tensor, _AUTOCAST_DTYPES)
-        elif tensor.dtype != dtype and not is_wide_cell:
+        elif may_be_wide and tensor.dtype == torch.float32:
+            state_dtype = torch.float32
+        elif tensor.dtype != dtype:
             raise TypeError(f"{name}: expected the weights' dtype {dtype}, got {tensor.dtype}")
-    if autocast_dtype is not None:
-        dtype, state_dtype = autocast_dtype, torch.float32
-    else:
-        state_dtype = dtype if c_0 is None else c_0.dtype
-    shared = {name: getattr(settings, name) for name in Settings._fields if name in Options._fields}
-    options = Options(choose_backend(weight_hh.device), steps, dtype, state_dtype, **shared)
-    input, geometry = operands.input, settings.geometry
-    if geometry is not None and input is not None and operands.weight_ih is not None:
-        options = with_geometry(options, geometry, input.shape[3:], weight_hh.shape[2:])
-    if settings.keeps_cell_wide:
-        return options._replace(state_dtype=options.accumulator_dtype())
-    return options
+    return (dtype, state_dtype) if autocast_dtype is None else (autocast_dtype, torch.float32)
 
 
 def _autocast_dtype(device: torch.device) -> torch.dtype | None:

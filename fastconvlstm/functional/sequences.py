@@ -8,8 +8,9 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from fastconvlstm.ops.arguments import check_count, check_dtype, check_shape, check_tensor
-from fastconvlstm.ops.backends import may_skip_dispatcher, needs_plain_torch
-from fastconvlstm.ops.rnn.problem import State
+from fastconvlstm.ops.direct import may_skip_dispatcher
+from fastconvlstm.ops.rnn.cells import Cell
+from fastconvlstm.ops.torch_internals import active_transform, unsafe_view
 
 Lengths = Tensor | Sequence[int] | int
 
@@ -18,11 +19,10 @@ _MAP_AXES = ("length", "height, width", "depth, height, width")
 
 
 class Batch(NamedTuple):
-    """A call's sequence and state, with time first and a batch axis."""
+    """A call's sequence and states, with time first and a batch axis."""
 
     input: Tensor | None
-    h_0: Tensor | None
-    c_0: Tensor | None
+    states: list[Tensor | None]
     mask: Tensor | None
     steps: int
     batched: bool  # Whether the user's tensors had a batch axis.
@@ -40,30 +40,37 @@ def _has_batch_axis(name: str, tensor: Tensor, map_axes: int, leading: tuple[str
     return missing == 0
 
 
-def _unpack_state(
-    hx: Any, batched: bool | None, map_axes: int, stacked: int | None = None
-) -> tuple[Tensor | None, Tensor | None, bool]:
-    """Gives h_0 and c_0 with a batch axis, and whether the call is batched.
+def _list_states(hx: Any, cell: Cell) -> Sequence[Any]:
+    if len(cell.states) == 1:
+        return (hx,)
+    if hx is None:
+        return (None,) * len(cell.states)
+    if not isinstance(hx, (tuple, list)) or len(hx) != len(cell.states):
+        names = ", ".join(f"{name}_0" for name in cell.states)
+        got = f"{len(hx)} items" if isinstance(hx, (tuple, list)) else type(hx).__name__
+        raise TypeError(f"hx: expected a pair of tensors ({names}), got {got}")
+    return hx
+
+
+def _unpack_states(
+    hx: Any, cell: Cell, batched: bool | None, map_axes: int, stacked: int | None = None
+) -> tuple[list[Tensor | None], bool]:
+    """Gives the states with a batch axis, and whether the call is batched.
 
     `batched` is None if there is no input to tell. Layers stack `stacked` states on a first axis.
     """
-    if hx is None:
-        hx = (None, None)
-    elif not isinstance(hx, (tuple, list)) or len(hx) != 2:
-        got = f"{len(hx)} items" if isinstance(hx, (tuple, list)) else type(hx).__name__
-        raise TypeError(f"hx: expected a pair of tensors (h_0, c_0), got {got}")
     leading = ("batch",) if stacked is None else ("layers * directions", "batch")
     states = []
-    for name, state in (("h_0", hx[0]), ("c_0", hx[1])):
+    for name, state in zip(cell.states, _list_states(hx, cell), strict=True):
         if state is not None:
-            has_batch = _has_batch_axis(name, state, map_axes, leading)
+            has_batch = _has_batch_axis(f"{name}_0", state, map_axes, leading)
             if batched is None:
                 batched = has_batch
             if has_batch != batched or (stacked is not None and state.shape[0] != stacked):
                 axes = [] if stacked is None else [f"layers * directions = {stacked}"]
                 axes += ["batch"] * batched + ["hidden_channels", _MAP_AXES[map_axes - 1]]
                 raise ValueError(
-                    f"{name}: expected shape ({', '.join(axes)}) in "
+                    f"{name}_0: expected shape ({', '.join(axes)}) in "
                     f"{'a batched' if batched else 'an unbatched'} call, got {tuple(state.shape)}"
                 )
             if not batched:
@@ -71,7 +78,7 @@ def _unpack_state(
         states.append(state)
     if batched is None:
         raise ValueError("hx: expected a state to decode from, since input is None, got None")
-    return states[0], states[1], batched
+    return states, batched
 
 
 def to_batch(
@@ -81,6 +88,7 @@ def to_batch(
     mask: Tensor | None,
     steps: int | None,
     batch_first: bool,
+    cell: Cell,
     map_axes: int,
     stacked: int | None = None,
 ) -> Batch:
@@ -88,7 +96,7 @@ def to_batch(
     if input is not None:
         leading = ("batch", "steps") if batch_first else ("steps", "batch")
         batched = _has_batch_axis("input", input, map_axes, leading)
-    h_0, c_0, batched = _unpack_state(hx, batched, map_axes, stacked)
+    states, batched = _unpack_states(hx, cell, batched, map_axes, stacked)
     if input is not None:
         input = _to_time_first(input, batched, batch_first)
         if input.shape[0] == 0:
@@ -102,8 +110,7 @@ def to_batch(
         if steps is None:
             raise ValueError("steps: expected a number of steps, since input is None, got None")
         check_count("steps", steps)
-        state = h_0 if h_0 is not None else c_0
-        assert state is not None
+        state = next(state for state in states if state is not None)
         batch_size, device = state.shape[-2 - map_axes], state.device
 
     if mask is not None:
@@ -113,19 +120,21 @@ def to_batch(
         check_dtype("mask", mask, (torch.bool,))
         shape = (batch_size, steps) if batch_first else (steps, batch_size)
         check_shape("mask", mask, shape if batched else (steps,), "the input's leading axes")
-        mask = _to_time_first(mask, batched, batch_first).to(device)
+        mask = _send(_to_time_first(mask, batched, batch_first), device)
     elif lengths is not None:
         mask = _mask_from_lengths(lengths, steps, batch_size, device)
-    return Batch(input, h_0, c_0, mask, steps, batched)
+    return Batch(input, states, mask, steps, batched)
 
 
-def to_step(input: Tensor | None, hx: Any, map_axes: int) -> tuple[Any, Any, Any, bool]:
-    """Gives a cell's input as a batched sequence of one step, and what `_unpack_state` does."""
+def to_step(
+    input: Tensor | None, hx: Any, cell: Cell, map_axes: int
+) -> tuple[Tensor | None, list[Tensor | None], bool]:
+    """Gives a cell's input as a batched sequence of one step, and what `_unpack_states` does."""
     batched = None
     if input is not None:
         batched = _has_batch_axis("input", input, map_axes, ("batch",))
         input = input[None] if batched else input[None, None]
-    return input, *_unpack_state(hx, batched, map_axes)
+    return input, *_unpack_states(hx, cell, batched, map_axes)
 
 
 def _to_time_first(sequence: Tensor, batched: bool, batch_first: bool) -> Tensor:
@@ -145,19 +154,23 @@ def disown(view: Tensor) -> Tensor:
 
     A view cannot be detached in place, and FSDP loses its hooks if one is changed in place.
     """
-    if torch.compiler.is_compiling() or needs_plain_torch():
+    if torch.compiler.is_compiling() or active_transform():
         return view
-    return torch.ops.aten._unsafe_view.default(view, view.shape)
+    return unsafe_view(view, view.shape)
 
 
-def join(sequences: Sequence[Tensor], axis: int, batch_major: bool) -> Tensor:
-    """Joins (T, B, ...) tensors, keeping the layout that `Options.batch_major` describes."""
+def join_channels(sequences: list[Tensor], batch_major: bool) -> Tensor:
+    """Joins (T, B, C, ...) tensors, keeping the layout that `Options.batch_major` describes."""
     if len(sequences) == 1:
         return sequences[0]
     if not batch_major:
-        return torch.cat(list(sequences), axis)
-    swapped = [sequence.transpose(0, 1) for sequence in sequences]
-    return torch.cat(swapped, 1 - axis if axis < 2 else axis).transpose(0, 1)
+        return torch.cat(sequences, 2)
+    return torch.cat([sequence.transpose(0, 1) for sequence in sequences], 2).transpose(0, 1)
+
+
+def _send(tensor: Tensor, device: torch.device) -> Tensor:
+    """A copy to a GPU would otherwise wait for all the work that is queued there."""
+    return tensor.to(device, non_blocking=device.type == "cuda")
 
 
 def _mask_from_lengths(lengths: Any, steps: int, batch_size: int, device: torch.device) -> Tensor:
@@ -173,25 +186,24 @@ def _mask_from_lengths(lengths: Any, steps: int, batch_size: int, device: torch.
         lengths = lengths.unsqueeze(0)
     check_shape("lengths", lengths, (batch_size,), "batch")
     # Reading the values would stall a GPU, and is impossible while a graph is being captured.
-    if lengths.is_cpu and may_skip_dispatcher((lengths,)) and not needs_plain_torch():
+    if lengths.is_cpu and may_skip_dispatcher((lengths,)) and not active_transform():
         for length in lengths.tolist():
             if not 0 <= length <= steps:
                 raise ValueError(f"lengths: expected values from 0 to {steps}, got {length}")
-    return torch.arange(steps, device=device).unsqueeze(1) < lengths.to(device)
+    return torch.arange(steps, device=device).unsqueeze(1) < _send(lengths, device)
 
 
-def pad_packed(packed: PackedSequence, map_axes: int) -> tuple[Tensor, Tensor, State]:
+def pad_packed(packed: PackedSequence, map_axes: int) -> tuple[Tensor, Tensor, tuple[Tensor, ...]]:
     """Gives the frames, (T, B, ...), their mask, and the index that packs them again."""
-    data, batch_sizes, sorted_indices, _ = packed
+    data, batch_sizes, sorted_indices, unsorted_indices = packed
     if data.dim() != map_axes + 2:
         raise ValueError(
             f"input: expected packed frames of shape (channels, {_MAP_AXES[map_axes - 1]}), "
             f"got {tuple(data.shape[1:])}"
         )
     is_real = torch.arange(int(batch_sizes[0]), device="cpu") < batch_sizes.unsqueeze(1)
-    steps, samples = is_real.nonzero().to(data.device).unbind(1)
+    steps, samples = _send(is_real.nonzero(), data.device).unbind(1)
     index = (steps, samples if sorted_indices is None else sorted_indices[samples])
     frames = data.new_zeros(*is_real.shape, *data.shape[1:]).index_put_(index, data)
-    mask = data.new_zeros(is_real.shape, dtype=torch.bool)
-    mask[index] = True
-    return frames, mask, index
+    mask = _send(is_real, data.device)
+    return frames, mask if unsorted_indices is None else mask[:, unsorted_indices], index

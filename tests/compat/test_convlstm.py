@@ -76,8 +76,8 @@ def test_16_bit_weights_work(frames, dtype):
 
 
 def test_the_kernels_get_one_call_and_views_of_the_weight(frames, monkeypatch):
-    calls, run = [], op.run_directly
-    monkeypatch.setattr(op, "run_directly", lambda *call: calls.append(call) or run(*call))
+    calls, run = [], op.conv_rnn.run_directly
+    monkeypatch.setattr(op.conv_rnn, "run_directly", lambda *call: calls.append(call) or run(*call))
     model = compat.ConvLSTM(3, 5, 3, 1, batch_first=True)
     model(frames)
     ((operands, options),) = calls

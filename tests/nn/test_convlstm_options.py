@@ -4,17 +4,20 @@ import random
 
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves
 
 import fastconvlstm
+from fastconvlstm.functional.recurrent import to_hx
 from tests.agreement import assert_same, with_gradients
 from tests.nn import plain
 
-LAYERS = (fastconvlstm.ConvLSTM1d, fastconvlstm.ConvLSTM, fastconvlstm.ConvLSTM3d)
-CELLS = (fastconvlstm.ConvLSTMCell1d, fastconvlstm.ConvLSTMCell, fastconvlstm.ConvLSTMCell3d)
+
+def count_states(module):
+    return 1 if hasattr(module, "reset_after") else 2
 
 
-def draw_module(draw, kinds, device, **options):
-    """Gives a module, and the shapes of a frame and of a state."""
+def draw_module(draw, suffix, device, **options):
+    """Gives an LSTM or a GRU, and the shapes of a frame and of a state."""
     axes = draw.choice((1, 2, 2, 2, 3))
 
     def per_axis(*choices):
@@ -33,13 +36,17 @@ def draw_module(draw, kinds, device, **options):
     probe = torch.zeros(frame_shape), torch.zeros(hidden_channels, in_channels, *kernel)
     state_shape = tuple(plain.convolve(*probe, "zeros", **geometry).shape)
     modes = ("replicate", "circular", "reflect")[: 2 + (min(state_shape[1:]) > 1)]
-    module = kinds[axes - 1](
+    name = draw.choice(("ConvLSTM", "ConvGRU"))
+    if name == "ConvLSTM":
+        options["peephole"] = draw.choice((False, True, state_shape[1:]))
+    else:
+        options["reset_after"] = draw.random() < 0.5
+    module = getattr(fastconvlstm, name + suffix + ("1d", "", "3d")[axes - 1])(
         in_channels,
         hidden_channels,
         kernel_size,
         bias=draw.random() < 0.8,
         padding_mode=draw.choice(("zeros", "zeros", *modes)),
-        peephole=draw.choice((False, True, state_shape[1:])),
         activation=draw.choice(("tanh", "tanh", "relu")),
         gate_activation=draw.choice(("sigmoid", "sigmoid", "hard_sigmoid", "hard_sigmoid_keras2")),
         device=device,
@@ -56,12 +63,13 @@ def check_layer(seed, device, lengths):
     flags = ("batch_first", "bidirectional", "return_sequences", "recompute")
     options = {name: draw.random() < 0.5 for name in flags}
     layer, frame_shape, state_shape = draw_module(
-        draw, LAYERS, device, num_layers=draw.randint(1, 2), **options
+        draw, "", device, num_layers=draw.randint(1, 2), **options
     )
     batched, steps = draw.random() < 0.8, draw.choice(lengths)
     batch, stacked = draw.randint(1, 2) if batched else 1, len(layer._suffixes)
     frames = torch.randn(steps, batch, *frame_shape, device=device, requires_grad=True)
-    state = torch.randn(2, stacked, batch, *state_shape, device=device, requires_grad=True)
+    shape = (count_states(layer), stacked, batch, *state_shape)
+    state = torch.randn(shape, device=device, requires_grad=True)
     start = draw.choice(("zero", "zero", "state", "state", "decode"))
 
     def to_layout(sequence):
@@ -77,7 +85,7 @@ def check_layer(seed, device, lengths):
         mask = torch.rand(steps, batch) < 0.7
         arguments["mask"] = to_layout(mask)
     frames.detach()[~mask] = torch.nan
-    hx = None if start == "zero" else tuple(state if batched else state[:, :, 0])
+    hx = None if start == "zero" else to_hx(state if batched else state[:, :, 0])
     input = None if start == "decode" else to_layout(frames)
     arguments["steps"] = steps if input is None else None
 
@@ -92,7 +100,7 @@ def check_layer(seed, device, lengths):
     with torch.no_grad():
         assert_same(layer(input, hx, **arguments), expected)
     results = layer(input, hx, **arguments)
-    assert all(each.is_contiguous() for each in (results[0], *results[1]))
+    assert all(each.is_contiguous() for each in tree_leaves(results))
     sources = frames, state, layer
     assert_same(with_gradients(results, sources), with_gradients(expected, sources))
 
@@ -110,14 +118,14 @@ def test_short_random_layers(seed, backend, device):
 
 
 @pytest.mark.too_slow_to_interpret
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(24))
 def test_random_cells(seed, backend, device):
-    cell, frame_shape, state_shape = draw_module(random.Random(seed), CELLS, device)
+    cell, frame_shape, state_shape = draw_module(random.Random(seed), "Cell", device)
     frame = torch.randn(frame_shape, device=device, requires_grad=True)
-    zeros = torch.zeros(state_shape, device=device)
-    expected = plain.step(cell, "", None, *plain.step(cell, "", frame, zeros, zeros))
+    zeros = torch.zeros(count_states(cell), *state_shape, device=device)
+    expected = plain.step(cell, "", None, *plain.step(cell, "", frame, *zeros))
     if seed % 2:
         results = cell(None, cell(frame))
     else:
-        results = [state[0] for state in cell(None, cell(frame[None]))]
+        results = [state[0] for state in tree_leaves(cell(None, cell(frame[None])))]
     assert_same(with_gradients(results, frame, cell), with_gradients(expected, frame, cell))

@@ -12,6 +12,7 @@ from fastconvlstm.ops.arguments import check_choice
 from fastconvlstm.ops.rnn.cells import CELLS
 from fastconvlstm.ops.rnn.problem import (
     Backend,
+    Cache,
     Gradients,
     Operands,
     Options,
@@ -34,44 +35,86 @@ def allocate_saved(operands: Operands, options: Options) -> Saved:
     return _load_backend(options.backend, options.recompute).allocate_saved(operands, options)
 
 
-def _new_sequence(
-    like: Tensor, shape: Sequence[int], batch_major: bool, dtype: torch.dtype
+def _is_channels_last(operands: Operands, options: Options) -> bool:
+    """The GPU kernels work channels-last. Like torch's convolutions, they keep that layout."""
+    if options.backend != "triton":
+        return False
+    maps = operands.h_0 if operands.input is None else operands.input
+    axis = 1 - operands.weight_hh.dim()
+    return maps is not None and maps.stride(axis) == 1 and maps.stride(-1) != 1
+
+
+def _new_maps(
+    like: Tensor, shape: Sequence[int], dtype: torch.dtype, order: Sequence[int] | None
 ) -> Tensor:
-    if not batch_major:
+    if order is None:
         return like.new_empty(*shape, dtype=dtype)
-    # Not a transposed view, which autograd would forbid users to change in place.
-    layout = (1, 0, *range(2, len(shape)))
-    return torch.empty_permuted(shape, layout, dtype=dtype, device=like.device)
+    # Not a permuted view, which autograd would forbid users to change in place.
+    return torch.empty_permuted(shape, order, dtype=dtype, device=like.device)
+
+
+def _memory_orders(operands: Operands, options: Options) -> list[Sequence[int] | None]:
+    """The axes of a sequence and of a state, outermost first. None is the usual order."""
+    axes, leading = operands.weight_hh.dim(), (1, 0) if options.batch_major else (0, 1)
+    if _is_channels_last(operands, options):
+        return [(*leading, *range(3, axes + 1), 2), (0, *range(2, axes), 1)]
+    return [(*leading, *range(2, axes + 1)) if options.batch_major else None, None]
 
 
 def allocate_results(operands: Operands, options: Options) -> Results:
     like, shape = operands.weight_hh, operands.state_shape(options)
+    of_sequence, of_state = _memory_orders(operands, options)
     output = None
     if options.return_sequences:
-        output = _new_sequence(like, (options.steps, *shape), options.batch_major, options.dtype)
-    last = like.new_empty(*shape, dtype=options.state_dtype)
+        output = _new_maps(like, (options.steps, *shape), options.dtype, of_sequence)
+    last = _new_maps(like, shape, options.state_dtype, of_state)
     if len(CELLS[options.cell].states) == 1:
         return Results(output, last)
-    return Results(output, like.new_empty(*shape, dtype=options.dtype), last)
+    return Results(output, _new_maps(like, shape, options.dtype, of_state), last)
 
 
 def allocate_gradients(operands: Operands, options: Options, wanted: Sequence[bool]) -> Gradients:
-    input, *others = (
-        tensor if is_wanted else None
-        for tensor, is_wanted in zip(operands[:-1], wanted, strict=True)
+    of_sequence, of_state = _memory_orders(operands, options)
+    orders = (of_sequence, None, None, None, None, of_state, of_state)
+    return Gradients._make(
+        [
+            _new_maps(each, each.shape, each.dtype, order)
+            if is_wanted and each is not None
+            else None
+            for each, order, is_wanted in zip(operands, orders, wanted, strict=False)
+        ]
     )
-    if input is not None:
-        input = _new_sequence(input, input.shape, options.batch_major, input.dtype)
-    return Gradients(
-        input, *(None if other is None else other.new_empty(*other.shape) for other in others)
-    )
+
+
+def fill_results(
+    operands: Operands, options: Options, results: Results, saved: Saved | None, cache: Cache
+) -> None:
+    if results.h_n.numel() > 0:
+        kernels = _load_backend(options.backend, options.recompute)
+        kernels.forward(operands, options, results, saved, cache)
+
+
+def fill_gradients(
+    operands: Operands,
+    options: Options,
+    saved: Saved,
+    incoming: ResultGradients,
+    gradients: Gradients,
+    cache: Cache,
+) -> None:
+    if operands.state_shape(options)[0] > 0:
+        kernels = _load_backend(options.backend, options.recompute)
+        kernels.backward(operands, options, saved, incoming, gradients, cache)
+        return
+    for gradient in gradients:
+        if gradient is not None:
+            gradient.zero_()
 
 
 def forward(operands: Operands, options: Options, saved: Saved | None) -> Results:
+    """One bare pass, with no checks and no autograd, for tuning and tests. So is `backward`."""
     results = allocate_results(operands, options)
-    if results.h_n.numel() > 0:
-        kernels = _load_backend(options.backend, options.recompute)
-        kernels.forward(operands, options, results, saved, None)
+    fill_results(operands, options, results, saved, None)
     return results
 
 
@@ -83,11 +126,5 @@ def backward(
     wanted: Sequence[bool],
 ) -> Gradients:
     gradients = allocate_gradients(operands, options, wanted)
-    if operands.state_shape(options)[0] > 0:
-        kernels = _load_backend(options.backend, options.recompute)
-        kernels.backward(operands, options, saved, incoming, gradients, None)
-    else:
-        for gradient in gradients:
-            if gradient is not None:
-                gradient.zero_()
+    fill_gradients(operands, options, saved, incoming, gradients, None)
     return gradients

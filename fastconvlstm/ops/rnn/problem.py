@@ -5,19 +5,19 @@ T is the number of steps, B the batch, C the hidden channels, G the cell's numbe
 c is None for a cell whose only state is h.
 """
 
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
+
+from fastconvlstm.ops.weight_cache import Slot
 
 # The kernels number these by position.
 ACTIVATIONS = ("sigmoid", "tanh", "relu", "hard_sigmoid", "hard_sigmoid_keras2", "identity")
 PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
 
-State = tuple[Tensor, Tensor]  # h and c
-
 # Where a back end may keep packed weights between calls. None outside `cached_weights()`.
-Cache = Any
+Cache = Slot | None
 
 
 class Options(NamedTuple):
@@ -49,6 +49,10 @@ class Options(NamedTuple):
         """Whether the input's convolution differs from the hidden state's."""
         return len(self.stride) > 0
 
+    def op_name(self) -> str:
+        """As `explain()` shows it: "conv_lstm" or "conv_gru"."""
+        return "conv_" + self.cell.partition("_")[0]
+
 
 class Operands(NamedTuple):
     """The tensors of a call, with any strides. At least one of input, h_0 and c_0 is present.
@@ -63,8 +67,8 @@ class Operands(NamedTuple):
     bias: Tensor | None  # (G * C,)
     cell_parameter: Tensor | None  # See `Cell.parameter`. `gate_order` does not apply to it.
     h_0: Tensor | None  # (B, C, *S); None is zero
-    c_0: Tensor | None  # (B, C, *S); None is zero
-    mask: Tensor | None  # (T, B) bool; True for a real frame
+    c_0: Tensor | None = None  # (B, C, *S); None is zero
+    mask: Tensor | None = None  # (T, B) bool; True for a real frame
 
     def state_shape(self, options: Options) -> tuple[int, ...]:
         if self.input is None:
@@ -82,7 +86,8 @@ class Operands(NamedTuple):
 class Gradients(NamedTuple):
     """Buffers that a backward pass overwrites, shaped like the operands; None if not wanted.
 
-    They are contiguous, except that `input` may have any strides on its first two axes.
+    They are contiguous, except that `input` may have any strides on its first two axes. On a GPU,
+    the maps are channels-last if the input's are.
     """
 
     input: Tensor | None
@@ -97,12 +102,16 @@ class Gradients(NamedTuple):
 class Results(NamedTuple):
     """Buffers that a forward pass overwrites, in any floating dtype.
 
-    They are contiguous, except that `output` may have any strides on its first two axes.
+    They are contiguous, except that `output` may have any strides on its first two axes. On a GPU,
+    they are channels-last if the input is.
     """
 
     output: Tensor | None  # (T, B, C, *S), zero at masked frames
     h_n: Tensor  # (B, C, *S)
     c_n: Tensor | None = None  # (B, C, *S)
+
+    def states(self) -> tuple[Tensor, ...]:
+        return (self.h_n,) if self.c_n is None else (self.h_n, self.c_n)
 
 
 class ResultGradients(NamedTuple):

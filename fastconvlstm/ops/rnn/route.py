@@ -1,6 +1,9 @@
 """Chooses the back end that runs a call."""
 
-from fastconvlstm.ops.rnn.problem import Options
+from typing import NamedTuple
+
+from fastconvlstm.ops.backends import choose_backend
+from fastconvlstm.ops.rnn.problem import Operands, Options
 
 # These back ends run only an LSTM with no geometry.
 _PLAIN_LSTM_ONLY = (
@@ -10,7 +13,17 @@ _PLAIN_LSTM_ONLY = (
 )
 
 
-def choose_route(options: Options) -> Options:
-    if options.backend in _PLAIN_LSTM_ONLY and (options.cell != "lstm" or options.has_geometry()):
-        return options._replace(backend="reference")
-    return options
+class Choice(NamedTuple):
+    name: str
+    fallback: str | None = None
+
+
+def choose_route(operands: Operands, options: Options) -> Choice:
+    name = choose_backend(operands.weight_hh.device)
+    if lacks_kernels(name, options):
+        return Choice("reference", "the kernels run only an LSTM with no stride or dilation")
+    return Choice(name)
+
+
+def lacks_kernels(backend: str, options: Options) -> bool:
+    return backend in _PLAIN_LSTM_ONLY and (options.cell != "lstm" or options.has_geometry())

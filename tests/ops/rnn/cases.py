@@ -13,7 +13,7 @@ from unittest import mock
 
 import torch
 
-from fastconvlstm.ops.rnn import op, reference
+from fastconvlstm.ops.rnn import op, reference, route
 from fastconvlstm.ops.rnn.cells import CELLS
 from fastconvlstm.ops.rnn.problem import (
     ACTIVATIONS,
@@ -164,6 +164,8 @@ def make_call(case, backend="reference", device="cpu"):
     options = Options(
         backend, state_dtype=stored_dtype, **{name: getattr(case, name) for name in names}
     )
+    if route.lacks_kernels(backend, options):
+        options = options._replace(backend="reference")
     # A sum within rounding of a kink has no one right gradient, so such draws are passed over.
     for attempt in range(20):
         operands = _draw_operands(case, torch.Generator().manual_seed(20 * case.seed + attempt))
@@ -277,7 +279,11 @@ def check_against_reference(operands, options, unused=(), layout="contiguous"):
             assert tensor.dtype == plain[name].dtype, f"{name} in {mode}"
             assert_accurate(f"{name} in {mode}", tensor, exact[name], plain[name], options.dtype)
         if options.return_sequences:
-            assert found["output"].transpose(0, int(options.batch_major)).is_contiguous()
+            output = found["output"].transpose(0, int(options.batch_major))
+            may_be_channels_last = options.backend == "triton" and layout == "channels_last"
+            assert output.is_contiguous() or (
+                may_be_channels_last and output.movedim(2, -1).is_contiguous()
+            )
     torch.testing.assert_close(list(operands), before, rtol=0, atol=0, equal_nan=True)
 
 

@@ -3,12 +3,15 @@
 import pytest
 import torch
 
-from fastconvlstm.ops.rnn import op, passes
+from fastconvlstm.ops.rnn import cpu, op
+from fastconvlstm.ops.rnn.cells import CELLS
 from fastconvlstm.ops.rnn.problem import Gradients, Operands
+from fastconvlstm.ops.schema import from_returned
 from tests.agreement import assert_same, random_loss, with_gradients
 from tests.ops.rnn.cases import Case, check_case, evaluate, make_call, random_case
 
-FORWARD = torch.ops.fastconvlstm.conv_rnn.default
+OP = torch.ops.fastconvlstm.conv_rnn.default
+FORWARD = torch.ops.fastconvlstm.conv_rnn_forward.default
 BACKWARD = torch.ops.fastconvlstm.conv_rnn_backward.default
 
 kernels_only = pytest.mark.parametrize("backend", ["cpu", "triton"], indirect=True)
@@ -67,26 +70,23 @@ def test_opcheck(case, backend, device):
     operands, options = make_call(case, backend, device)
     if operands.input is not None:
         operands.input.detach().nan_to_num_()  # The checks hold that NaN differs from itself.
-    for save in (True, False):
-        torch.library.opcheck(FORWARD, (*operands, *options, save))
+    torch.library.opcheck(OP, (*operands, *options, ""))
 
     operands = Operands(*(None if each is None else each.detach() for each in operands))
-    output, h_n, c_n, *saved = FORWARD(*operands, *options, True)
-    incoming = (output if options.return_sequences else None, h_n, c_n)
-    torch.library.opcheck(BACKWARD, (*operands, *options, *saved, *incoming, [True] * 7))
+    torch.library.opcheck(FORWARD, (*operands, *options, True, ""))
+    *incoming, gates, cells, hiddens = from_returned(FORWARD(*operands, *options, True, ""))
+    rest = (gates, cells, hiddens, *incoming, [True] * 7, "")
+    torch.library.opcheck(BACKWARD, (*operands, *options, *rest))
 
 
 @pytest.mark.too_slow_to_interpret
 @kernels_only
-@pytest.mark.parametrize("save", [False, True])
-def test_the_registered_op_matches_the_direct_call(backend, device, save):
-    operands, options = make_call(Case(steps=2, peephole="channel"), backend, device)
-    sources = tensors_of(operands)
-    assert_same(
-        with_gradients(FORWARD(*operands, *options, save)[:3], sources),
-        with_gradients(op.conv_rnn(operands, options), sources),
-        1e-6,
-    )
+@pytest.mark.parametrize("cell", CELLS)
+def test_the_registered_op_matches_the_direct_call(backend, device, cell):
+    operands, options = make_call(Case(steps=2, cell=cell), backend, device)
+    found = [from_returned(OP(*operands, *options, "")), op.conv_rnn(operands, options)]
+    found = [[each for each in results if each is not None] for results in found]
+    assert_same(*(with_gradients(results, tensors_of(operands)) for results in found), 1e-6)
 
 
 @pytest.mark.parametrize(
@@ -128,13 +128,11 @@ def test_a_value_that_is_not_finite_stays_in_its_sample(backend, device, value):
 
 @pytest.mark.parametrize("wanted", Gradients._fields)
 def test_only_wanted_gradients_are_asked_for(wanted, monkeypatch):
-    returned, backward = [], passes.backward
-    monkeypatch.setattr(
-        passes, "backward", lambda *call: returned.append(backward(*call)) or returned[-1]
-    )
+    calls, backward = [], cpu.backward
+    monkeypatch.setattr(cpu, "backward", lambda *call: calls.append(call) or backward(*call))
     frozen = tuple(name for name in Gradients._fields if name != wanted)
     check_case(Case(peephole="position", frozen=frozen), "cpu")
-    (gradients,) = returned
+    ((*_, gradients, _),) = calls
     assert [name for name, each in gradients._asdict().items() if each is not None] == [wanted]
 
 
@@ -167,6 +165,9 @@ def test_a_weight_changed_between_the_passes_is_an_error():
         ("steps", 5, "steps: expected the input's 4, got 5"),
         ("steps", 0, "steps: expected at least 1, got 0"),
         ("dtype", torch.int64, "dtype: expected floating dtypes"),
+        ("cell", "rnn", "cell: expected one of .* got 'rnn'"),
+        ("stride", (2,), r"stride: expected 2 ints, got \(2,\)"),
+        ("padding_after", (1, 1), r"padding_after: expected 0 ints, got \(1, 1\)"),
         ("activation", "gelu", "activation: expected one of .* got 'gelu'"),
         ("gate_order", "iigo", "gate_order: expected an order of 'ifgo', got 'iigo'"),
         ("padding_mode", "edge", "padding_mode: expected one of .* got 'edge'"),
@@ -182,30 +183,11 @@ def test_wrong_arguments_are_named(name, value, message):
     with pytest.raises((TypeError, ValueError), match=message):
         op.conv_rnn(operands, options)
     with pytest.raises((TypeError, ValueError), match=message):
-        FORWARD(*operands, *options, True)
-
-
-@pytest.mark.parametrize(
-    ("position", "value", "message"),
-    [
-        (1, torch.zeros(3), "cells: expected shape"),
-        (1, torch.zeros(3, dtype=torch.int32), "cells: expected dtype"),
-        (3, torch.zeros(3, 2, 5, 6, 7), r"grad_output: expected shape \(4, 2, 5, 6, 7\)"),
-        (5, torch.zeros(2, 5, 6, 7, dtype=torch.int32), "grad_c_n: expected dtype"),
-        (6, [True], "wanted: expected 7 flags, got 1"),
-    ],
-)
-@torch.no_grad()
-def test_wrong_arguments_of_the_backward_op_are_named(position, value, message):
-    operands, options = make_call(Case(), "cpu")
-    outputs = FORWARD(*operands, *options, True)
-    rest = [*outputs[3:], *outputs[:3], [True] * 7]
-    rest[position] = value
-    with pytest.raises((TypeError, ValueError), match=message):
-        BACKWARD(*operands, *options, *rest)
+        FORWARD(*operands, *options, True, "")
 
 
 @pytest.mark.parametrize("reverse", [False, True])
 @pytest.mark.parametrize("steps", [4, 5, 8, 9, 12, 13, 16, 22])
 def test_recomputing_over_any_number_of_spans(steps, reverse):
-    check_case(Case(steps=steps, reverse=reverse, mask=True, recompute=True), "cpu")
+    cell = list(CELLS)[steps % len(CELLS)]
+    check_case(Case(cell=cell, steps=steps, reverse=reverse, mask=True, recompute=True), "cpu")

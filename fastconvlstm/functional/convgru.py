@@ -1,0 +1,116 @@
+"""One ConvGRU layer, or one step of it, as a function of its weights."""
+
+from torch import Tensor
+
+from fastconvlstm.functional.geometry import PerAxis, resolve_geometry
+from fastconvlstm.functional.layer import Settings
+from fastconvlstm.functional.recurrent import count_map_axes, run_sequence, run_step
+from fastconvlstm.functional.sequences import Lengths
+from fastconvlstm.ops.rnn.cells import GRU, GRU_RESET_AFTER
+
+
+def conv_gru(
+    input: Tensor | None,
+    weight_ih: Tensor | None,
+    weight_hh: Tensor,
+    bias: Tensor | None = None,
+    hx: Tensor | None = None,
+    *,
+    reset_after: bool = False,
+    bias_hn: Tensor | None = None,
+    lengths: Lengths | None = None,
+    mask: Tensor | None = None,
+    steps: int | None = None,
+    batch_first: bool = False,
+    reverse: bool = False,
+    stride: PerAxis = 1,
+    padding: str | PerAxis = "same",
+    dilation: PerAxis = 1,
+    padding_mode: str = "zeros",
+    activation: str = "tanh",
+    gate_activation: str = "sigmoid",
+    gate_order: str = "rzn",
+    return_sequences: bool = True,
+    recompute: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """Runs one ConvGRU layer, in one direction, over a sequence of 1-D, 2-D or 3-D maps.
+
+    The options that are not described here are those of :class:`fastconvlstm.ConvGRU`.
+
+    Args:
+        input: (T, B, Cin, *map), or (B, T, Cin, *map) if `batch_first`, or (T, Cin, *map).
+            None decodes `steps` steps from `hx`.
+        weight_ih: (3C, Cin, *kernel). If None, `input` has 3C channels and is added to the gates.
+        weight_hh: (3C, C, *kernel).
+        bias: (3C,).
+        hx: h_0, (B, C, *map), or (C, *map) if unbatched. None is zero.
+        bias_hn: (C,), added to the candidate's convolution of h. Only with `reset_after`.
+        reverse: Runs from the last step to the first. Each output stays at its own step.
+        gate_order: The order of the gates on the 3C axis, such as "zrn".
+
+    Returns:
+        The output, shaped like `input` with C channels, and h_n, shaped like `hx`.
+
+    Example:
+        >>> weight_ih, weight_hh = torch.randn(24, 3, 3, 3), torch.randn(24, 8, 3, 3)
+        >>> output, h_n = conv_gru(torch.randn(10, 2, 3, 16, 16), weight_ih, weight_hh)
+        >>> output.shape
+        torch.Size([10, 2, 8, 16, 16])
+    """
+    settings = Settings(
+        cell=_choose_cell(reset_after, bias_hn),
+        gate_order=gate_order,
+        activation=activation,
+        gate_activation=gate_activation,
+        padding_mode=padding_mode,
+        geometry=resolve_geometry(stride, padding, dilation, count_map_axes(weight_hh, GRU)),
+        reverse=bool(reverse),
+        return_sequences=bool(return_sequences),
+        batch_major=bool(batch_first),
+        recompute=bool(recompute),
+    )
+    weights = weight_ih, weight_hh, bias, bias_hn
+    return run_sequence(input, weights, hx, settings, lengths, mask, steps)
+
+
+def conv_gru_cell(
+    input: Tensor | None,
+    weight_ih: Tensor | None,
+    weight_hh: Tensor,
+    bias: Tensor | None = None,
+    hx: Tensor | None = None,
+    *,
+    reset_after: bool = False,
+    bias_hn: Tensor | None = None,
+    stride: PerAxis = 1,
+    padding: str | PerAxis = "same",
+    dilation: PerAxis = 1,
+    padding_mode: str = "zeros",
+    activation: str = "tanh",
+    gate_activation: str = "sigmoid",
+    gate_order: str = "rzn",
+) -> Tensor:
+    """Runs one step of :func:`conv_gru` on `input`, (B, Cin, *map) or (Cin, *map) or None.
+
+    Example:
+        >>> weight_ih, weight_hh = torch.randn(24, 3, 3, 3), torch.randn(24, 8, 3, 3)
+        >>> conv_gru_cell(torch.randn(2, 3, 16, 16), weight_ih, weight_hh).shape
+        torch.Size([2, 8, 16, 16])
+    """
+    settings = Settings(
+        cell=_choose_cell(reset_after, bias_hn),
+        gate_order=gate_order,
+        activation=activation,
+        gate_activation=gate_activation,
+        padding_mode=padding_mode,
+        geometry=resolve_geometry(stride, padding, dilation, count_map_axes(weight_hh, GRU)),
+    )
+    return run_step(input, (weight_ih, weight_hh, bias, bias_hn), hx, settings)
+
+
+def _choose_cell(reset_after: bool, bias_hn: Tensor | None) -> str:
+    if reset_after:
+        return GRU_RESET_AFTER.name
+    if bias_hn is not None:
+        raise ValueError("bias_hn: expected None, since reset_after is False, got a value")
+    return GRU.name

@@ -1,0 +1,77 @@
+"""A sequence, or one step, of any cell, on tensors laid out as users have them."""
+
+from typing import Any
+
+from torch import Tensor
+
+from fastconvlstm.functional.layer import Settings, run_layer
+from fastconvlstm.functional.sequences import (
+    Lengths,
+    disown,
+    from_time_first,
+    to_batch,
+    to_step,
+)
+from fastconvlstm.ops.rnn.cells import CELLS, Cell
+from fastconvlstm.ops.rnn.checks import check_weight_hh
+from fastconvlstm.ops.rnn.problem import Operands
+
+# weight_ih, weight_hh, the bias and the cell's own parameter.
+Weights = tuple[Tensor | None, Tensor, Tensor | None, Tensor | None]
+
+
+def count_map_axes(weight_hh: Tensor, cell: Cell) -> int:
+    if type(weight_hh).__name__ not in ("Tensor", "Parameter") or not 3 <= weight_hh.dim() <= 5:
+        check_weight_hh(weight_hh, cell)
+    return weight_hh.dim() - 2
+
+
+def to_operands(
+    input: Tensor | None, weights: Weights, states: Any, mask: Tensor | None = None
+) -> Operands:
+    if input is None:
+        weights = (None, *weights[1:])
+    return Operands(input, *weights, *states, mask=mask)  # type: ignore[misc]
+
+
+def to_hx(states: Any) -> Any:
+    """A lone state is a tensor, as in `nn.GRU`, and several are a tuple, as in `nn.LSTM`."""
+    return states[0] if len(states) == 1 else tuple(states)
+
+
+def run_sequence(
+    input: Tensor | None,
+    weights: Weights,
+    hx: Any,
+    settings: Settings,
+    lengths: Lengths | None = None,
+    mask: Tensor | None = None,
+    steps: int | None = None,
+) -> tuple[Tensor, Any]:
+    cell, batch_first = CELLS[settings.cell], settings.batch_major
+    batch = to_batch(input, hx, lengths, mask, steps, batch_first, cell, weights[1].dim() - 2)
+    operands = to_operands(batch.input, weights, batch.states, batch.mask)
+    results = run_layer(operands, batch.steps, settings)
+    states = results.states()
+    if not batch.batched:
+        states = tuple(disown(state.squeeze(0)) for state in states)
+    if results.output is None:
+        return states[0].clone(), to_hx(states)
+    return from_time_first(results.output, batch.batched, batch_first), to_hx(states)
+
+
+def run_step(input: Tensor | None, weights: Weights, hx: Any, settings: Settings) -> Any:
+    cell, axes = CELLS[settings.cell], weights[1].dim()
+    states = (hx,) if isinstance(hx, Tensor) else hx
+    if (
+        isinstance(input, Tensor)
+        and input.dim() == axes
+        and isinstance(states, (tuple, list))
+        and len(states) == len(cell.states)
+        and (states is hx) == (len(states) > 1)
+    ):  # The call of a loop, where every microsecond counts. The op's checks cover it.
+        input, batched = input.unsqueeze(0), True
+    else:
+        input, states, batched = to_step(input, hx, cell, axes - 2)
+    states = run_layer(to_operands(input, weights, states), 1, settings).states()
+    return to_hx(states if batched else [disown(state.squeeze(0)) for state in states])
