@@ -1,26 +1,50 @@
 """The interface and the checkpoints of ndrplz/ConvLSTM_pytorch, on the fused kernels."""
 
-from collections.abc import Sequence
-from typing import Any
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
 
 from fastconvlstm.functional.convlstm import State, conv_lstm, conv_lstm_cell
+from fastconvlstm.nn.opacus import has_expanded_weights
 from fastconvlstm.ops.arguments import check_count, check_tensor, per_axis
 from fastconvlstm.ops.rnn.cells import lstm
+from fastconvlstm.ops.routes import Route, record, warn_slow
+from fastconvlstm.ops.torch_internals import has_hooks
 
 _GATE_ORDER = "ifog"
+_Constructor = TypeVar("_Constructor", bound=Callable[..., None])
+
+
+def _also_takes_input_size(constructor: _Constructor) -> _Constructor:
+    """Adds the older signature, which starts with `input_size=(height, width)`."""
+
+    @functools.wraps(constructor)
+    def construct(self: nn.Module, *args: Any, input_size: Any = None, **kwargs: Any) -> None:
+        if input_size is None and args and isinstance(args[0], Sequence):
+            input_size, args = args[0], args[1:]
+        constructor(self, *args, **kwargs)
+        if input_size is not None:
+            height, width = per_axis("input_size", input_size, 2)
+            for module in (self, *getattr(self, "cell_list", ())):
+                module.__dict__.update(height=height, width=width)
+
+    return cast(_Constructor, construct)
 
 
 class ConvLSTMCell(nn.Module):
     """ndrplz's cell. Its weights are those of `conv`, a `Conv2d` over the input joined with h.
+
+    As in the original's older versions, `input_size=(height, width)` may come first.
 
     Example:
         >>> cell = ConvLSTMCell(3, 16, (3, 3), bias=True)
         >>> h, c = cell(torch.randn(2, 3, 32, 32), cell.init_hidden(2, (32, 32)))
     """
 
+    @_also_takes_input_size
     def __init__(
         self, input_dim: int, hidden_dim: int, kernel_size: int | Sequence[int], bias: bool = True
     ) -> None:
@@ -46,24 +70,27 @@ class ConvLSTMCell(nn.Module):
         """Gives the next (h, c), each (B, hidden_dim, H, W), from (B, input_dim, H, W)."""
         conv = self.conv
         if self._can_fuse(conv):
+            arguments = self._arguments(conv, input_tensor, cur_state)
             return conv_lstm_cell(
-                input_tensor,
-                *self._weights(conv),
-                cur_state,
-                padding_mode=conv.padding_mode,
-                gate_order=_GATE_ORDER,
+                *arguments, padding_mode=conv.padding_mode, gate_order=_GATE_ORDER
             )
+        cause = "a compat cell's conv has hooks or was changed, so it is called at each step"
+        record(Route("conv_lstm", "forward", "torch", "plain PyTorch", fallback=cause))
+        warn_slow("conv_lstm", cause)
         if cur_state is None:
-            zeros = input_tensor.new_zeros(
-                len(input_tensor), self.hidden_dim, *input_tensor.shape[2:]
-            )
-            cur_state = zeros, zeros
+            cur_state = self.init_hidden(input_tensor.shape[0], input_tensor.shape[2:])
         hidden, cell = cur_state
         i, f, o, g = conv(torch.cat([input_tensor, hidden], 1)).chunk(4, 1)
         return lstm.update((i, f, g, o), cell, None, torch.tanh, torch.sigmoid)
 
-    def init_hidden(self, batch_size: int, image_size: Sequence[int]) -> State:
-        """Gives a zero (h, c) for maps of `image_size`, (H, W)."""
+    def init_hidden(self, batch_size: int, image_size: Sequence[int] | None = None) -> State:
+        """Gives a zero (h, c) for maps of `image_size`, (H, W), or else of `input_size`."""
+        if image_size is None:
+            if "height" not in self.__dict__:
+                raise TypeError(
+                    "image_size: expected (H, W), since there is no input_size, got None"
+                )
+            image_size = self.__dict__["height"], self.__dict__["width"]
         like: Any = next(self.parameters(), None)
         if like is None:  # A replica that DataParallel made lists no parameters.
             like = self.conv.weight
@@ -79,15 +106,22 @@ class ConvLSTMCell(nn.Module):
             and conv.kernel_size == self.kernel_size
             and conv.stride == conv.dilation == (1, 1)
             and conv.groups == 1
+            and not has_expanded_weights(conv)
         )
 
-    def _weights(self, conv: nn.Conv2d) -> tuple[Tensor, Tensor, Tensor | None]:
-        weight_ih, weight_hh = conv.weight.split_with_sizes((self.input_dim, self.hidden_dim), 1)
-        return weight_ih, weight_hh, conv.bias
+    def _arguments(self, conv: nn.Conv2d, input: Any, state: Any) -> tuple[Any, Any, Any, Any, Any]:
+        """The positional arguments of `conv_lstm` and `conv_lstm_cell`."""
+        weight = conv.weight
+        weight_ih, weight_hh = weight.split_with_sizes((self.input_dim, self.hidden_dim), 1)
+        if isinstance(state, (tuple, list)):
+            state = [_promote(each, weight) for each in state]
+        return _promote(input, weight), weight_ih, weight_hh, conv.bias, state
 
 
 class ConvLSTM(nn.Module):
     """ndrplz's stack of cells. `hidden_dim` and `kernel_size` may be lists, with one per layer.
+
+    As in the original's older versions, `input_size=(height, width)` may come first.
 
     Example:
         >>> model = ConvLSTM(3, [16, 8], (3, 3), num_layers=2, batch_first=True)
@@ -96,6 +130,7 @@ class ConvLSTM(nn.Module):
         torch.Size([2, 10, 8, 32, 32])
     """
 
+    @_also_takes_input_size
     def __init__(
         self,
         input_dim: int,
@@ -158,19 +193,14 @@ class ConvLSTM(nn.Module):
             states.append(list(state))
         return outputs, states
 
-    def _init_hidden(self, batch_size: int, image_size: Sequence[int]) -> list[State]:
+    def _init_hidden(self, batch_size: int, image_size: Sequence[int] | None = None) -> list[State]:
         return [cell.init_hidden(batch_size, image_size) for cell in self.cell_list]
 
 
 def _run_sequence(cell: Any, frames: Tensor, state: Any) -> tuple[Tensor, State]:
     if _runs_as(cell, ConvLSTMCell) and cell._can_fuse(cell.conv):
-        weight_ih, weight_hh, bias = cell._weights(cell.conv)
         return conv_lstm(
-            frames,
-            weight_ih,
-            weight_hh,
-            bias,
-            state,
+            *cell._arguments(cell.conv, frames, state),
             batch_first=True,
             padding_mode=cell.conv.padding_mode,
             gate_order=_GATE_ORDER,
@@ -182,6 +212,20 @@ def _run_sequence(cell: Any, frames: Tensor, state: Any) -> tuple[Tensor, State]
         state = cell(input_tensor=frame, cur_state=state)
         outputs.append(state[0])
     return torch.stack(outputs, 1), state
+
+
+def _promote(value: Any, weight: Tensor) -> Any:
+    """The original joins x with h, which promotes bytes, ints and halves to the weight's dtype."""
+    if not isinstance(value, Tensor) or value.dtype == weight.dtype:
+        return value
+    if (
+        value.is_floating_point()
+        and not value.is_meta
+        and torch.is_autocast_enabled(value.device.type)
+    ):
+        return value
+    is_narrower = torch.promote_types(value.dtype, weight.dtype) == weight.dtype
+    return value.to(weight.dtype) if is_narrower else value
 
 
 def _per_layer(name: str, value: Any, num_layers: int) -> list[Any]:
@@ -197,8 +241,5 @@ def _runs_as(module: nn.Module, kind: type[nn.Module]) -> bool:
     return (
         type(module).forward is kind.forward
         and "forward" not in module.__dict__
-        and not module._forward_pre_hooks
-        and not module._forward_hooks
-        and not module._backward_pre_hooks
-        and not module._backward_hooks
+        and not has_hooks(module)
     )

@@ -4,11 +4,19 @@ import sys
 import warnings
 from typing import Any
 
-from fastconvlstm.compat.checkpoints import SOURCES, take_cell
+from fastconvlstm.compat.cell_weights import StoredCell
+from fastconvlstm.compat.sources import SOURCES
 from fastconvlstm.nn.convlstm import ConvLSTM, ConvLSTM1d, ConvLSTM3d
 from fastconvlstm.ops.arguments import check_choice
 
 _ACTIVATIONS = ("tanh", "sigmoid", "relu", "hard_sigmoid", "linear")
+_PACKAGES = ("keras", "tf_keras", "tensorflow")
+_NOT_CARRIED_OVER = (
+    "dropout",
+    "stateful",
+    "_regularizer",
+    "_constraint",
+)  # Ends of options' names.
 
 
 def from_keras(layer: Any) -> ConvLSTM:
@@ -18,6 +26,7 @@ def from_keras(layer: Any) -> ConvLSTM:
     takes (B, T, channels, *map) whatever the layer's `data_format`.
 
     Example:
+        >>> import keras
         >>> layer = keras.layers.ConvLSTM2D(8, 3, padding="same", return_sequences=True)
         >>> layer.build((None, None, 16, 16, 3))
         >>> output, _ = from_keras(layer)(torch.randn(2, 10, 3, 16, 16))
@@ -27,11 +36,21 @@ def from_keras(layer: Any) -> ConvLSTM:
         if layer.merge_mode != "concat":
             raise ValueError(f"merge_mode: expected 'concat', got {layer.merge_mode!r}")
         directions = [layer.forward_layer, layer.backward_layer]
+        if getattr(layer.forward_layer, "data_format", None) == "channels_first":
+            raise ValueError(
+                "data_format: expected 'channels_last' in a Bidirectional, which joins the last "
+                "axis, got 'channels_first'. Convert a copy that is channels last"
+            )
     settings = [_settings(each, backwards=index == 1) for index, each in enumerate(directions)]
+    for each in (layer, *directions):
+        if type(each).call.__module__.partition(".")[0] not in _PACKAGES:
+            raise TypeError(
+                f"layer: expected Keras's own call(), got that of {type(each).__name__}"
+            )
     if settings[0] != settings[-1]:
         raise ValueError(f"layer: expected two directions with equal settings, got {settings}")
 
-    names = (*SOURCES["keras"].weights, "bias")
+    names = ("kernel", "recurrent_kernel", "bias")
     stored = [dict(zip(names, each.get_weights(), strict=False)) for each in directions]
     if not stored[0]:
         raise ValueError("layer: expected a built layer, got one with no weights yet")
@@ -41,7 +60,7 @@ def from_keras(layer: Any) -> ConvLSTM:
     )
     weights = {}
     for saved, suffix in zip(stored, module._suffixes, strict=True):
-        weights.update(take_cell(saved, "", "keras", module, suffix))
+        weights.update(StoredCell(saved, "", SOURCES["keras"][0], module).convert(suffix))
     module.load_state_dict(weights, assign=True)  # Which keeps their dtype.
     return module
 
@@ -55,8 +74,8 @@ def _settings(layer: Any, backwards: bool) -> dict[str, Any]:
             f"go_backwards: expected {backwards}, got {not backwards}. Convert a copy without it, "
             "and flip the input's time axis"
         )
-    for name in ("dropout", "recurrent_dropout", "stateful"):
-        if config.get(name):
+    for name, value in config.items():
+        if name.endswith(_NOT_CARRIED_OVER) and value:
             warnings.warn(f"the Keras layer's {name} is not carried over", stacklevel=2)
     return {
         "hidden_channels": config["filters"],

@@ -76,3 +76,37 @@ class HzzoneCell(nn.Module):
         i, f, g, o = self._conv(torch.cat([frame, hidden], 1)).chunk(4, 1)
         cell = (f + self.Wcf * old).sigmoid() * old + (i + self.Wci * old).sigmoid() * g.tanh()
         return (o + self.Wco * cell).sigmoid() * cell.tanh(), cell
+
+
+class JoinedGRUCell(nn.Module):
+    """`names` maps each convolution to its gates. Most have h' = (1 - z) h + z n."""
+
+    def __init__(self, in_channels, hidden_channels, names, z_keeps_h=False, activation=torch.tanh):
+        super().__init__()
+        self.names, self.z_keeps_h, self.activation = names, z_keeps_h, activation
+        for name, gates in names.items():
+            channels = in_channels + hidden_channels, len(gates) * hidden_channels
+            conv = nn.Conv2d(*channels, 3, padding=1)
+            self.add_module(name.partition(".")[0], nn.Sequential(conv) if "." in name else conv)
+
+    def sums(self, gate, frame, hidden):
+        ((name, gates),) = [each for each in self.names.items() if gate in each[1]]
+        sums = self.get_submodule(name)(torch.cat([frame, hidden], 1))
+        return sums.chunk(len(gates), 1)[gates.index(gate)]
+
+    def forward(self, frame, hidden):
+        r, z = (self.sums(gate, frame, hidden).sigmoid() for gate in "rz")
+        n = self.activation(self.sums("n", frame, r * hidden))
+        return z * hidden + (1 - z) * n if self.z_keeps_h else (1 - z) * hidden + z * n
+
+
+class MetNetGRUCell(nn.Module):
+    def __init__(self, in_channels, hidden_channels):
+        super().__init__()
+        self.conv_zr = nn.Conv2d(in_channels + hidden_channels, 2 * hidden_channels, 3, padding=1)
+        self.conv_h1 = nn.Conv2d(in_channels, hidden_channels, 3, padding=1)
+        self.conv_h2 = nn.Conv2d(hidden_channels, hidden_channels, 3, padding=1)
+
+    def forward(self, frame, hidden):
+        z, r = self.conv_zr(torch.cat([frame, hidden], 1)).sigmoid().chunk(2, 1)
+        return (1 - z) * (self.conv_h1(frame) + r * self.conv_h2(hidden)).tanh() + z * hidden

@@ -3,12 +3,14 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrizations, prune
 
-from fastconvlstm import compat
+from fastconvlstm import SlowPathWarning, compat, explain
 from fastconvlstm.ops.rnn import op
 from tests.agreement import assert_same, with_gradients
 from tests.compat.originals import JoinedCell, NdrplzStack
 
-pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same' with even kernel")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:Using padding='same' with even kernel", "ignore::fastconvlstm.SlowPathWarning"
+)
 
 
 @pytest.fixture
@@ -73,6 +75,38 @@ def test_16_bit_weights_work(frames, dtype):
     results = model.to(dtype)(frames.to(dtype))
     assert results[0][0].dtype == model.cell_list[0].init_hidden(1, (2, 2))[0].dtype == dtype
     assert_same(results, expected, 2 * torch.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int64, torch.bool, torch.float16])
+def test_narrower_input_is_promoted_as_in_the_original(dtype):
+    original, model = NdrplzStack(3, [5], [3]), compat.ConvLSTM(3, 5, 3, 1, batch_first=True)
+    model.load_state_dict(original.state_dict())
+    frames, state = torch.randint(2, (2, 4, 3, 6, 7)).to(dtype), torch.randn(2, 2, 5, 6, 7)
+    assert_same(model(frames), original(frames.float()))
+    cells = model.cell_list[0], original.cell_list[0]
+    for call in ((frames[:, 0], tuple(state)), (frames[:, 0].float(), tuple(state.half()))):
+        assert_same(*(cell(*call) for cell in cells))
+
+
+def test_the_older_signature_starts_with_the_input_size(frames):
+    original = NdrplzStack(3, [5, 4], [3, 3])
+    sizes = {"input_dim": 3, "hidden_dim": [5, 4], "kernel_size": (3, 3), "num_layers": 2}
+    for model in (
+        compat.ConvLSTM((6, 7), 3, [5, 4], (3, 3), 2, True, True, True),
+        compat.ConvLSTM(input_size=(6, 7), batch_first=True, return_all_layers=True, **sizes),
+    ):
+        model.load_state_dict(original.state_dict())
+        assert_same(model(frames, model._init_hidden(2)), original(frames))
+    cell = compat.ConvLSTMCell((6, 7), 3, 5, (3, 3), False)
+    assert (cell.height, cell.conv.bias, cell.init_hidden(2)[1].shape) == (6, None, (2, 5, 6, 7))
+
+
+def test_a_cell_that_cannot_be_fused_says_so(frames):
+    model = compat.ConvLSTM(3, 5, 3, 1, batch_first=True)
+    prune.l1_unstructured(model.cell_list[0].conv, "weight", 0.5)
+    with pytest.warns(SlowPathWarning, match="has hooks"), explain() as routes:
+        model(frames)
+    assert [route.backend for route in routes] == ["torch"] * 4
 
 
 def test_the_kernels_get_one_call_and_views_of_the_weight(frames, monkeypatch):

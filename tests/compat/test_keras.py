@@ -72,6 +72,11 @@ def test_the_hard_sigmoid_follows_the_version_of_keras(monkeypatch):
     assert from_keras(layer).gate_activation == "hard_sigmoid_keras2"
 
 
+class Doubling(layers.ConvLSTM2D):
+    def call(self, sequences):
+        return 2 * super().call(sequences)
+
+
 @pytest.mark.parametrize(
     ("make_layer", "message"),
     [
@@ -80,6 +85,11 @@ def test_the_hard_sigmoid_follows_the_version_of_keras(monkeypatch):
         (lambda: layers.ConvLSTM2D(5, 3, activation="gelu"), "activation: .* got 'gelu'"),
         (lambda: layers.ConvLSTM2D(5, 3, go_backwards=True), "go_backwards: expected False"),
         (lambda: layers.Bidirectional(layers.ConvLSTM2D(5, 3), "sum"), "merge_mode: .* got 'sum'"),
+        (
+            lambda: layers.Bidirectional(layers.ConvLSTM2D(5, 3, data_format="channels_first")),
+            "data_format: expected 'channels_last' in a Bidirectional",
+        ),
+        (lambda: Doubling(5, 3), r"layer: expected Keras's own call\(\), got that of Doubling"),
     ],
 )
 def test_what_cannot_be_converted_is_refused(make_layer, message):

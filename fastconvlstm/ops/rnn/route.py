@@ -1,8 +1,6 @@
 """Chooses the back end that runs a call."""
 
-from typing import NamedTuple
-
-from fastconvlstm.ops.backends import choose_backend
+from fastconvlstm.ops.backends import Choice, select_backend
 from fastconvlstm.ops.rnn.problem import Operands, Options
 
 # These back ends run only an LSTM with no geometry.
@@ -13,16 +11,11 @@ _PLAIN_LSTM_ONLY = (
 )
 
 
-class Choice(NamedTuple):
-    name: str
-    fallback: str | None = None
-
-
 def choose_route(operands: Operands, options: Options) -> Choice:
-    name = choose_backend(operands.weight_hh.device)
-    if lacks_kernels(name, options):
+    choice = select_backend(operands.weight_hh.device)
+    if lacks_kernels(choice.name, options):
         return Choice("reference", "the kernels run only an LSTM with no stride or dilation")
-    return Choice(name)
+    return choice
 
 
 def lacks_kernels(backend: str, options: Options) -> bool:

@@ -61,7 +61,7 @@ def test_an_empty_batch_gives_zero_gradients(backend, device, recompute):
             marks=pytest.mark.too_slow_to_interpret,
         ),
         pytest.param(
-            Case(input=None, h_0=False, return_sequences=False, frozen=("weight_hh",)),
+            Case(input=None, h_0=False, frozen=("weight_hh",)),
             marks=pytest.mark.too_slow_to_interpret,
         ),
     ],
