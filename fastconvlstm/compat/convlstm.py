@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fastconvlstm.functional.convlstm import State, conv_lstm, conv_lstm_cell
+from fastconvlstm.nn.conv import Conv2d
 from fastconvlstm.nn.opacus import has_expanded_weights
 from fastconvlstm.ops.arguments import check_count, check_tensor, per_axis
 from fastconvlstm.ops.rnn.cells import lstm
@@ -101,7 +102,7 @@ class ConvLSTMCell(nn.Module):
     def _can_fuse(self, conv: Any) -> bool:
         """False once `conv` has to be called: pruning, for one, makes its weight in a hook."""
         return (
-            _runs_as(conv, nn.Conv2d)
+            (_runs_as(conv, nn.Conv2d) or _runs_as(conv, Conv2d))  # Ours after `optimize`.
             and conv.padding == self._conv_padding
             and conv.kernel_size == self.kernel_size
             and conv.stride == conv.dilation == (1, 1)

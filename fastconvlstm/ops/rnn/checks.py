@@ -11,8 +11,10 @@ from fastconvlstm.ops.arguments import (
     check_shape,
     check_tensor,
 )
+from fastconvlstm.ops.conv.checks import check_margin
+from fastconvlstm.ops.conv.reference import PADDING_MODES
 from fastconvlstm.ops.rnn.cells import CELLS, Cell
-from fastconvlstm.ops.rnn.problem import ACTIVATIONS, PADDING_MODES, Operands, Options
+from fastconvlstm.ops.rnn.problem import ACTIVATIONS, Operands, Options
 
 
 def check_names(activation: str, gate_activation: str, padding_mode: str) -> None:
@@ -103,23 +105,14 @@ def _check_geometry(operands: Operands, options: Options) -> None:
     for axis in range(axes):
         before, after = options.padding_before[axis], options.padding_after[axis]
         size = input.shape[3 + axis]
-        _check_margin(options.padding_mode, size, before)
-        _check_margin(options.padding_mode, size, after)
+        check_margin(options.padding_mode, size, before)
+        check_margin(options.padding_mode, size, after)
         least = (weight_ih.shape[2 + axis] - 1) * options.dilation[axis] + 1 - before - after
         if size < least:
             raise ValueError(
                 f"input: expected a map of at least {least} on axis {axis} for this kernel "
                 f"size, padding and dilation, got {tuple(input.shape[3:])}"
             )
-
-
-def _check_margin(padding_mode: str, map_size: int, margin: int) -> None:
-    least = margin + (padding_mode == "reflect") if padding_mode in ("reflect", "circular") else 1
-    if map_size < least or map_size < 1:
-        raise ValueError(
-            f"input: expected a map of at least {max(least, 1)} on each axis for a padding of "
-            f"{margin} with padding_mode={padding_mode!r}, got {map_size}"
-        )
 
 
 def _check_state_shapes(operands: Operands, options: Options, cell: Cell) -> None:
@@ -133,7 +126,7 @@ def _check_state_shapes(operands: Operands, options: Options, cell: Cell) -> Non
     gate_channels, hidden_channels, *kernel_size = weight_hh.shape
     batch, _, *map_size = state_shape
     for size, kernel in zip(map_size, kernel_size, strict=True):
-        _check_margin(options.padding_mode, size, kernel // 2)
+        check_margin(options.padding_mode, size, kernel // 2)
     for name, state in (("h_0", h_0), ("c_0", c_0)):
         if state is not None:
             shape = (batch, hidden_channels, *map_size)

@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fastconvlstm.ops.conv.reference import convolve, same_margins
 from fastconvlstm.ops.rnn.cells import CELLS
 from fastconvlstm.ops.rnn.cells.cell import States, Step
-from fastconvlstm.ops.rnn.convolution import convolve, same_margins
 from fastconvlstm.ops.rnn.problem import Operands, Options, Results
 
 ACTIVATION_FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
