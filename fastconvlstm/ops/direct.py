@@ -14,7 +14,7 @@ from torch.nn import Parameter
 
 from fastconvlstm.ops.torch_internals import count_dispatch_modes, has_watching_function_mode
 
-_WIDEST_ITEM = 8  # Bytes, of float64 and int64.
+_BEYOND_ANY_OFFSET = 1 << 40  # Bytes. Nearly all real addresses are higher, which saves a test.
 
 
 def may_skip_dispatcher(tensors: Iterable[Any]) -> bool:
@@ -33,11 +33,15 @@ def may_skip_dispatcher(tensors: Iterable[Any]) -> bool:
             kind = type(tensor)
             if (kind is not Tensor and kind is not Parameter) or tensor.is_neg():
                 return False
-            if tensor.data_ptr() <= tensor.storage_offset() * _WIDEST_ITEM and tensor.numel():
+            if tensor.data_ptr() < _BEYOND_ANY_OFFSET and _lacks_memory(tensor):
                 return False
     except RuntimeError:
         return False
     return True
+
+
+def _lacks_memory(tensor: Tensor) -> bool:
+    return tensor.numel() > 0 and tensor.data_ptr() <= tensor.storage_offset() * tensor.itemsize
 
 
 def needs_gradients(tensors: Iterable[Any]) -> bool:

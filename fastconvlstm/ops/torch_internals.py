@@ -105,9 +105,14 @@ def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     return getattr(super(torch.autograd.Function, function), "apply", function.apply)
 
 
-def example_size(size: Any) -> int:
-    """A symbolic size's value in the example that is being traced, without adding a guard."""
-    return size if isinstance(size, int) else getattr(size.node, "hint", None) or 1
+def example_of(tensor: Tensor) -> Tensor:
+    """A meta tensor like the example that `tensor` is being traced with. It adds no guard."""
+
+    def value(size: Any) -> int:
+        return size if isinstance(size, int) else getattr(size.node, "hint", None) or 1
+
+    sizes, strides = list(map(value, tensor.shape)), list(map(value, tensor.stride()))
+    return torch.empty_strided(sizes, strides, dtype=tensor.dtype, device="meta")
 
 
 def base_of(tensor: Tensor) -> Tensor:

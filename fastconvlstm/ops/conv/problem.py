@@ -62,7 +62,7 @@ class Backend(Protocol):
     """
 
     def gains(self, operands: Operands, options: Options, trains: bool) -> bool:
-        """Whether the kernels beat torch. The operands are on the meta device."""
+        """Whether the kernels beat torch. It reads only sizes and strides."""
 
     def forward(
         self, operands: Operands, options: Options, output: Tensor, slot: Slot | None
