@@ -1,6 +1,7 @@
 """The ops as functions of tensors."""
 
 from fastconvlstm.functional.conv import conv1d, conv2d, conv3d
+from fastconvlstm.functional.convgru import conv_gru, conv_gru_cell
 from fastconvlstm.functional.convlstm import conv_lstm, conv_lstm_cell
 from fastconvlstm.functional.tree_crf import (
     tree_crf_decode,
@@ -18,6 +19,8 @@ __all__ = [
     "conv1d",
     "conv2d",
     "conv3d",
+    "conv_gru",
+    "conv_gru_cell",
     "conv_lstm",
     "conv_lstm_cell",
     "tree_crf_decode",

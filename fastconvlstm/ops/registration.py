@@ -1,7 +1,7 @@
 """Makes a `Definition` callable: picks the way to its kernels, and differentiates it."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,17 +23,6 @@ from fastconvlstm.ops.torch_internals import (
 from fastconvlstm.ops.weight_cache import Slot
 
 
-class Origin(NamedTuple):
-    """How the first operand was made: it is `make(*tensors)`.
-
-    For a large operand that the backward kernels do not read. It is then not kept, and is made
-    again if a second derivative needs it.
-    """
-
-    make: Callable[..., Tensor]
-    tensors: tuple[Tensor | None, ...]
-
-
 class Op:
     """A registered op. Calling it with its operands and options gives its results."""
 
@@ -46,14 +35,14 @@ class Op:
         name = definition.name.title().replace("_", "")
         self._apply = bare_apply(type(name, (torch.autograd.Function,), methods))
 
-    def __call__(self, operands: Any, options: Any, origin: Origin | None = None) -> Any:
+    def __call__(self, operands: Any, options: Any) -> Any:
         """Checks the call and runs it, differentiably, on the back end that the options name."""
         self.definition.check(operands, options)  # The dispatcher's complaints are harder to read.
         if options.backend == "reference" or may_skip_dispatcher(operands):
-            return self.run_directly(operands, options, origin)
+            return self.run_directly(operands, options)
         return self._torch_ops.call(operands, options)
 
-    def run_directly(self, operands: Any, options: Any, origin: Origin | None = None) -> Any:
+    def run_directly(self, operands: Any, options: Any) -> Any:
         """Runs a call that has passed the definition's check and `may_skip_dispatcher`.
 
         Under an `active_transform`, its back end must be the reference.
@@ -64,8 +53,7 @@ class Op:
         slot = None if definition.find_slot is None else definition.find_slot(operands)
         sources = operands[: self._differentiable]
         if needs_gradients(sources):
-            call = operands, options, True, slot, origin
-            return definition.results._make(self._apply(*sources, call))
+            return definition.results._make(self._apply(*sources, (operands, options, True, slot)))
         return self._run_forward(operands, options, None, slot)
 
     def _run_composite(self, operands: Any, options: Any) -> Any:
@@ -77,7 +65,7 @@ class Op:
             return self._run_reference(operands, options)
         sources = operands[: self._differentiable]
         if needs_gradients(sources):
-            return self._apply(*sources, (operands, options, False, None, None))
+            return self._apply(*sources, (operands, options, False, None))
         return self._torch_ops.forward(operands, options, False)[0]
 
     def _run_reference(self, operands: Any, options: Any) -> Any:
@@ -110,20 +98,14 @@ class Op:
 
     def _record(self, ctx: Any, *arguments: Any) -> tuple[Tensor | None, ...]:
         """The forward pass of a call that needs gradients."""
-        operands, options, is_direct, slot, origin = arguments[-1]
+        operands, options, is_direct, slot = arguments[-1]
         if is_direct:
             saved = self.definition.allocate_saved(operands, options)
             results = self._run_forward(operands, options, saved, slot)
         else:
             results, saved = self._torch_ops.forward(operands, options, True)
         ctx.options, ctx.slot = options, slot
-        if origin is None:
-            ctx.make_first = None
-            ctx.save_for_backward(*operands, *saved)
-        else:
-            ctx.make_first, first = origin.make, operands[0]
-            stand_in = first.new_zeros(()).expand(first.shape)
-            ctx.save_for_backward(stand_in, *operands[1:], *saved, *origin.tensors)
+        ctx.save_for_backward(*operands, *saved)
         ctx.set_materialize_grads(False)
         return tuple(results)
 
@@ -137,9 +119,8 @@ class Op:
         if slot is not None and not is_compiling() and not is_graph_retained():
             ctx.slot = None  # Freed with the saved tensors, although the node may live on.
         saved_start = len(definition.operands._fields)
-        saved_end = saved_start + len(definition.saved._fields)
         operands = definition.operands(*tensors[:saved_start])
-        saved = definition.saved(*tensors[saved_start:saved_end])
+        saved = definition.saved(*tensors[saved_start:])
         wanted = ctx.needs_input_grad[:-1]
         is_direct = may_skip_dispatcher((*tensors, *grad_results))
         incoming = definition.results(*(grad_results if is_direct else map(_dense, grad_results)))
@@ -151,10 +132,6 @@ class Op:
             gradients: Sequence[Tensor | None] = (None,) * len(wanted)
         elif cause is not None:
             self._report_reference(operands, options, "backward", cause)
-            if ctx.make_first is not None:
-                with torch.enable_grad():
-                    first = ctx.make_first(*tensors[saved_end:])
-                operands = definition.operands(first, *operands[1:])
             gradients = self._differentiate_reference(operands, options, incoming, wanted)
         elif is_direct:
             gradients = definition.allocate_gradients(operands, options, wanted)

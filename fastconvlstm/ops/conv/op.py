@@ -1,6 +1,5 @@
 """Registers the convolution, and chooses between its kernels and torch's."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -32,6 +31,10 @@ _WATCHED = "a tensor subclass or a mode expects torch's convolution"
 # Checking a call and pricing it take longer than a small convolution does, so the outcome is kept.
 _MOST_PLANS = 4096
 _plans: dict[object, Options | str] = {}
+
+
+def forced_backend() -> str | None:
+    return backends._forced.name
 
 
 def try_kernels(
