@@ -17,7 +17,8 @@ from bench.registry import Settings, load_suite, render, suite_names
 from bench.report import ROOT, Report, describe_machine
 from bench.tables import describe_result
 
-SWEEP_OPTIONS = ("seed", "count", "max_gflop")
+# The options that a report's command repeats, since they change what is measured.
+RECORDED_OPTIONS = "name mode threads device without seconds seed count max_gflop"
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -31,7 +32,7 @@ def build_parser() -> argparse.ArgumentParser:
     add("--without", nargs="+", default=[], metavar="PEER", help="leave out peers, as in 'comp*'")
     add("--seconds", type=float, help="time for each workload's rounds (default: the suite's)")
     add("--seed", type=int, default=Settings.seed, help="of the sweep's shapes")
-    add("--count", type=int, default=Settings.count, help="of the sweep's shapes")
+    add("--count", type=int, help="of the sweep's shapes (default: the suite's)")
     add("--max-gflop", type=float, default=Settings.max_gflop, help="cap on a sweep call's work")
     add("--list", action="store_true", help="name the selected workloads, and run nothing")
     add("--output", type=Path, default=ROOT / "runs" / "bench", help="each run gets a folder here")
@@ -45,11 +46,12 @@ def select_jobs(arguments: argparse.Namespace) -> Iterator[Job]:
         return any(fnmatch.fnmatchcase(text.lower(), pattern.lower()) for pattern in patterns)
 
     device = arguments.device
-    settings = Settings(device, *(getattr(arguments, option) for option in SWEEP_OPTIONS))
     for name in dict.fromkeys(arguments.suites or suite_names()):
         suite = load_suite(name)
         if device not in suite.devices:
             continue
+        count = suite.count if arguments.count is None else arguments.count
+        settings = Settings(device, arguments.seed, count, arguments.max_gflop)
         workloads = [
             workload.without(lambda peer: matches(peer, arguments.without))
             for workload in suite.workloads(settings)
@@ -64,8 +66,7 @@ def select_jobs(arguments: argparse.Namespace) -> Iterator[Job]:
 def command_for(suite: str, arguments: argparse.Namespace) -> str:
     """The shortest command that repeats one suite of this run."""
     words, defaults = [suite], build_parser().parse_args([])
-    options = ("name", "mode", "threads", "device", "without", "seconds", *SWEEP_OPTIONS)
-    for option in options:
+    for option in RECORDED_OPTIONS.split():
         value = getattr(arguments, option)
         if value != getattr(defaults, option):
             values = value if isinstance(value, list) else [value]

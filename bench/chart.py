@@ -47,6 +47,8 @@ def _draw_panel(axes: Axes, title: str, report: Report) -> None:
     axes.set(
         yticks=range(len(names)), yticklabels=names, ylim=(len(names) - 0.5, -0.5), xmargin=0.12
     )
-    axes.set_title(f"{title.replace('`', '')}, {describe_threads(threads)}", pad=24, weight="bold")
+    axes.set_title(
+        f"{title.partition(' with')[0]}, {describe_threads(threads)}", pad=24, weight="bold"
+    )
     axes.legend(loc="lower center", bbox_to_anchor=(0.5, 0.98), ncols=len(groups), frameon=False)
     axes.spines[["top", "right"]].set_visible(False)

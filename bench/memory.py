@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 from bench.registry import Builder, Workload
-from bench.report import OURS
+from bench.report import OURS, is_peer
 from bench.timing import check_agreement
 
 M_MMAP_THRESHOLD = -3  # From glibc's malloc.h.
@@ -28,7 +28,7 @@ def measure_memory(workload: Workload) -> dict[str, int]:
         with ProcessPoolExecutor(1, context) as process:
             peaks[name], values = process.submit(_measure, build, torch.get_num_threads()).result()
         norms[name] = torch.tensor(values).unbind()
-    peer = next(name for name in norms if name != OURS)
+    peer = next(filter(is_peer, norms), OURS)
     for name in norms:
         check_agreement(norms[name], norms[peer], workload.tolerance, name, peer)
     return peaks

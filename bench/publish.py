@@ -26,9 +26,9 @@ SLOT = re.compile(r"(<!-- bench (\S+) -->\n).*?(<!-- /bench -->)", re.DOTALL)
 HEADLINES = {
     "convlstm": "ConvLSTM",
     "values": "ConvLSTM on real values",
-    "convgru": "ConvGRU",
-    "conv": "Convolutions",
-    "models": "Whole models with `optimize`",
+    "convgru": "ConvGRU (PyTorch peers)",
+    "conv": "Convolutions (PyTorch peers)",
+    "models": "Whole models with `optimize` (eager peers)",
     "crf": "Tree CRF",
 }
 CHARTED = ("convlstm", "models", "crf")
@@ -41,7 +41,7 @@ def headline_table(reports: Mapping[str, Report]) -> str:
     rows: list[Row] = []
     for title, report in reports.items():
         for mode, results in group_by(report.results, lambda result: result.mode).items():
-            row = {heading: f"{title}, {mode}"}
+            row = {heading: f"{title}: {mode}"}
             for threads, group in group_by(results, lambda result: result.threads).items():
                 row[describe_threads(threads)] = format_ratio(mean_speed_up(group))
             rows.append(row)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from torch import Tensor
 
 from bench import suites
-from bench.report import OURS, Report, Result
+from bench.report import Report, Result, is_peer
 from bench.tables import Columns, left_out_notes, speed_tables
 
 # One whole public call. It returns the tensors to check, in the same order for every contender.
@@ -46,8 +46,8 @@ class Workload:
 
     Attributes:
         mode: Such as "inference" or "training". Each mode gets its own table and mean.
-        contenders: Ours, under the name `report.OURS`, and the peers. All results are checked
-            against the first peer's.
+        contenders: Ours, under the name `report.OURS`, then the peers, and then any other ways
+            of calling ours. All results are checked against the first peer's.
         shape: The sizes, in words, for the table.
         flops: Floating-point operations of one call done directly, or 0 if not known.
         tolerance: The largest relative L2 difference allowed in any result.
@@ -71,11 +71,11 @@ class Workload:
 
     def without(self, is_unwanted: Callable[[str], bool]) -> "Workload":
         """Leaves out some peers, but never the first, which the results are checked against."""
-        needed = {OURS, next((name for name in self.contenders if name != OURS), OURS)}
+        first_peer = next(filter(is_peer, self.contenders), None)
         kept = {
             name: build
             for name, build in self.contenders.items()
-            if name in needed or not is_unwanted(name)
+            if name == first_peer or not (is_peer(name) and is_unwanted(name))
         }
         return replace(self, contenders=kept)
 
@@ -89,6 +89,7 @@ class Suite:
         devices: The device types that it runs on.
         threads: The CPU thread counts that it runs at, unless the command line names others.
         seconds: The time to spend on the rounds of one workload, beyond the fewest allowed.
+        count: How many shapes a sweep draws, unless the command line says.
         measures: "time", "memory" or both. Memory is measured in a new process, so it needs
             builders that can be pickled.
         columns: Extra columns of the tables, by heading.
@@ -99,6 +100,7 @@ class Suite:
     devices: tuple[str, ...] = ("cpu",)
     threads: tuple[int, ...] = (1, 2)
     seconds: float = 1.5
+    count: int = Settings.count
     measures: tuple[str, ...] = ("time",)
     columns: Columns = field(default_factory=dict)
     tables: Callable[[Sequence[Result], Columns], str] = speed_tables

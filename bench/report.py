@@ -28,6 +28,11 @@ OTHER_RUNTIMES = {
 ROOT = Path(__file__).resolve().parent.parent
 
 
+def is_peer(contender: str) -> bool:
+    """Other ways of calling ours, such as in a CUDA graph, have names that start with ours."""
+    return not contender.startswith(OURS)
+
+
 @dataclass
 class Result:
     """One workload at one thread count. The dictionaries are by contender or by baseline."""
@@ -45,14 +50,14 @@ class Result:
     left_out: dict[str, str] = field(default_factory=dict)  # Why a peer has no time.
 
     def peers(self, *, pytorch_only: bool = False) -> list[str]:
-        others = {OURS, *(OTHER_RUNTIMES if pytorch_only else ())}
-        return [name for name in self.seconds if name not in others]
+        others = OTHER_RUNTIMES if pytorch_only else ()
+        return [name for name in self.seconds if is_peer(name) and name not in others]
 
     def fastest_peer(self, *, pytorch_only: bool = False) -> str:
         return min(self.peers(pytorch_only=pytorch_only), key=self.seconds.__getitem__)
 
-    def speed_up(self, *, pytorch_only: bool = False) -> float:
-        return self.seconds[self.fastest_peer(pytorch_only=pytorch_only)] / self.seconds[OURS]
+    def speed_up(self, ours: str = OURS, *, pytorch_only: bool = False) -> float:
+        return self.seconds[self.fastest_peer(pytorch_only=pytorch_only)] / self.seconds[ours]
 
     def cost_over(self, baseline: str) -> float:
         return self.seconds[OURS] / self.baseline_seconds[baseline]

@@ -1,4 +1,4 @@
-"""What the sweeps of the ConvLSTM and of the models share: the draw, and the tables' groups."""
+"""What the sweeps share: the draws, and the tables' groups."""
 
 import math
 import random
@@ -16,10 +16,28 @@ from bench.tables import Columns, sweep_table
 AUTOCAST_SHARE = 0.15
 AUTOCAST_COST = 15  # Most CPUs only emulate bf16.
 MOST_DRAWS = 2000  # A low cap may leave no room for a kind, which then misses its turn.
+# By the number of map axes.
+KERNELS = {1: (1, 3, 3, 5, 7, 9), 2: (1, 2, 3, 3, 3, 3, 3, 3, 5, 5, 7), 3: (1, 3, 3, 3, 5)}
+LONGEST_SIDES = {1: 4096, 2: 256, 3: 48}
 
 
 def log_uniform(generator: random.Random, least: float, most: float) -> int:
     return round(math.exp(generator.uniform(math.log(least), math.log(most))))
+
+
+def draw_channels(generator: random.Random, least: int) -> int:
+    """Half of the counts are powers of two."""
+    count = log_uniform(generator, least, 512)
+    return 2 ** round(math.log2(count)) if generator.random() < 0.5 else count
+
+
+def draw_size(generator: random.Random, axes: int) -> tuple[int, ...]:
+    side = log_uniform(generator, 4, LONGEST_SIDES[axes])
+    return tuple(log_uniform(generator, 0.6 * side, 1.4 * side) for _ in range(axes))
+
+
+def draw_kernel(generator: random.Random, axes: int) -> int:
+    return generator.choice(KERNELS[axes])
 
 
 def draw_workloads(

@@ -7,6 +7,7 @@ from typing import TypeVar
 from bench.report import OURS, Result
 
 MOST_NAMES_IN_A_NOTE = 4
+TIMING_NOISE = 0.05  # Two timings of one call differ by about this much.
 
 Row = dict[str, str]
 Columns = Mapping[str, Callable[[Result], str]]
@@ -67,6 +68,13 @@ def speed_row(result: Result, columns: Columns) -> Row:
     }
 
 
+def speed_up_of(variant: str) -> Callable[[Result], str]:
+    """A column for another way of calling ours, which is blank where a workload has none."""
+    return lambda result: (
+        format_ratio(result.speed_up(variant)) if variant in result.seconds else ""
+    )
+
+
 def side_by_side(results: Sequence[Result], cell: Callable[[Result], str]) -> str:
     """A row for each workload, and a column for each mode and thread count."""
     rows = {result.name: {"Workload": result.name, "Shape": result.shape} for result in results}
@@ -88,7 +96,8 @@ def sweep_table(groups: Mapping[str, Sequence[Result]]) -> str:
             worst = min(members, key=Result.speed_up)
             row = {"Group": group, "Timings": str(len(members))}
             row["Mean"] = format_ratio(mean_speed_up(members))
-            row["Slower than a peer"] = str(sum(result.speed_up() < 1 for result in members))
+            losses = sum(result.speed_up() < 1 / (1 + TIMING_NOISE) for result in members)
+            row[f"Over {TIMING_NOISE:.0%} slower"] = str(losses)
             row["Worst"] = format_ratio(worst.speed_up())
             row["Worst workload"] = f"{worst.name}, {worst.mode}: {worst.shape}"
             rows.append(row)

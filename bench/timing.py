@@ -10,7 +10,7 @@ from torch import Tensor
 
 from bench.gpu import floor_seconds, peak_bytes
 from bench.registry import Builder, Call, LeftOutError, Workload
-from bench.report import OTHER_RUNTIMES, OURS, Result
+from bench.report import OTHER_RUNTIMES, OURS, Result, is_peer
 
 MOST_ROUNDS = 15
 # A turn repeats a quick call for this long, which hides the clock and the cold cache.
@@ -82,7 +82,7 @@ def time_workload(
         result.floor_seconds = floor_seconds(workload.flops, workload.least_bytes, device)
 
     # Everyone gets one look. On a CPU, the first call serves as that if every peer's was long.
-    quickest = min(_best_seconds(peers).values(), default=ours.best_seconds)
+    quickest = min((peers[name].best_seconds for name in filter(is_peer, peers)), default=0.0)
     needs_warm_look = device != "cpu" or quickest < LONG_CALL_SECONDS
     for name, runner in [*contenders.items(), *baselines.items()]:
         if needs_warm_look or name.startswith(COMPILING):
@@ -148,7 +148,7 @@ def _check_first_calls(
         try:
             check(name, peers[name])
         except AssertionError:
-            if name.startswith(OURS):  # Ours in another setting, such as a CUDA graph.
+            if not is_peer(name):
                 raise
             result.left_out[name] = "its results are wrong"
             del peers[name]
@@ -191,9 +191,11 @@ def wait_for_idle_threads() -> None:
 
 def _is_beaten(name: str, peers: Mapping[str, Runner]) -> bool:
     """A PyTorch peer is set only against PyTorch peers, since the fastest of those is reported."""
+    if not is_peer(name):
+        return False
     rivals = (
-        peer
-        for other, peer in peers.items()
+        peers[other]
+        for other in filter(is_peer, peers)
         if name in OTHER_RUNTIMES or other not in OTHER_RUNTIMES
     )
     fastest = min(peer.best_seconds for peer in rivals)

@@ -1,5 +1,6 @@
-"""One ConvLSTM job: its sizes, its options, and the seeded data that every contender gets."""
+"""A recurrent job: its sizes, its options, and the seeded data that every contender gets."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 import fastconvlstm
+from bench.convlstm.values import VALUES, train
 from bench.registry import INFERENCE, TRAINING, Call
 
 MODES = (INFERENCE, TRAINING)
@@ -24,6 +26,10 @@ class Case:
         options: Keywords of the layer's constructor.
         call_option: Gives the call "lengths", a "mask", a "packed" input, or "steps" and no input.
         autocast: The autocast dtype, if any.
+        cell: "LSTM" or "GRU".
+        caches_weights: Whether a cell's loop runs inside `cached_weights()`.
+        values: One of `VALUES` for the input, or None for unit noise.
+        is_trained: Whether the weights have been trained for a while.
     """
 
     batch: int
@@ -37,6 +43,15 @@ class Case:
     call_option: str | None = None
     autocast: torch.dtype | None = None
     device: str = "cpu"
+    cell: str = "LSTM"
+    caches_weights: bool = False
+    values: str | None = None
+    is_trained: bool = False
+
+    @property
+    def geometry_options(self) -> set[str]:
+        """The options that make the input's convolution differ from the hidden state's."""
+        return {"stride", "padding", "dilation"} & self.options.keys()
 
     @property
     def time_axis(self) -> int:
@@ -52,7 +67,10 @@ class Case:
         """Counts the direct convolution of a plain layer. Its backward pass takes two more."""
         positions = self.batch * self.steps * math.prod(self.size)
         taps = self.kernel ** len(self.size) * (self.in_channels + self.hidden_channels)
-        return 2.0 * positions * taps * 4 * self.hidden_channels * (3 if mode == TRAINING else 1)
+        gates = {"LSTM": 4, "GRU": 3}[self.cell]
+        return (
+            2.0 * positions * taps * gates * self.hidden_channels * (3 if mode == TRAINING else 1)
+        )
 
     def random(self, *shape: int, seed: int) -> Tensor:
         generator = torch.Generator(self.device).manual_seed(seed)
@@ -63,7 +81,8 @@ class Case:
         if self.call_option == "steps":
             return self.random(2, self.batch, self.hidden_channels, *self.size, seed=1)
         leading = (self.batch, self.steps) if self.time_axis else (self.steps, self.batch)
-        return self.random(*leading, self.in_channels, *self.size, seed=1)
+        noise = self.random(*leading, self.in_channels, *self.size, seed=1)
+        return noise if self.values is None else VALUES[self.values](noise)
 
     def mask(self) -> Tensor | None:
         """(T, B), with about a quarter of the frames absent: any for a mask, else the last."""
@@ -77,18 +96,30 @@ class Case:
     def module(self, kind: str = "") -> nn.Module:
         """Our layer, or our cell if `kind` is "Cell". Every contender starts from its weights."""
         suffix = {1: "1d", 2: "", 3: "3d"}[len(self.size)]
-        make = getattr(fastconvlstm, f"ConvLSTM{kind}{suffix}")
+        make = getattr(fastconvlstm, f"Conv{self.cell}{kind}{suffix}")
         torch.manual_seed(0)
         module = make(self.in_channels, self.hidden_channels, self.kernel, **self.options)
         for name, weight in module.named_parameters():
             if "peephole" in name:  # They start at zero, which would hide a fault from the check.
                 nn.init.uniform_(weight, -0.5, 0.5)
+        if self.is_trained:
+            sizes = (self.in_channels, self.hidden_channels, self.kernel)
+            module.load_state_dict(_trained_weights(make, *sizes))
         return module.to(self.device)
 
     def joined_weights(self) -> tuple[Tensor, Tensor]:
         """The weight and the bias of the one convolution over the input and the hidden state."""
         weight_ih, weight_hh, bias = (weight.detach() for weight in self.module().parameters())
         return torch.cat([weight_ih, weight_hh], 1), bias
+
+
+@functools.cache
+def _trained_weights(
+    make: Callable[..., nn.Module], in_channels: int, hidden_channels: int, kernel: int
+) -> dict[str, Tensor]:
+    layer = make(in_channels, hidden_channels, kernel)
+    train(layer, in_channels, hidden_channels)
+    return layer.state_dict()
 
 
 def as_call(
@@ -116,11 +147,11 @@ def as_call(
         with torch.no_grad():
             return run_forward()
 
-    def train() -> Sequence[Tensor]:
+    def differentiate() -> Sequence[Tensor]:
         outputs = run_forward()
         if not output_gradients:
-            output_gradients.extend(
-                case.random(*output.shape, seed=2 + index).to(output.dtype)
+            output_gradients.extend(  # In the output's layout, as a loss would send it.
+                torch.empty_like(output).copy_(case.random(*output.shape, seed=2 + index))
                 for index, output in enumerate(outputs)
             )
         frames_gradient, *gradients = torch.autograd.grad(
@@ -128,4 +159,4 @@ def as_call(
         )
         return [*outputs, frames_gradient, *arrange(gradients)]
 
-    return train if mode == TRAINING else infer
+    return differentiate if mode == TRAINING else infer

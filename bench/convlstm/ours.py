@@ -1,13 +1,14 @@
 """fastconvlstm, through its public modules."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 from torch import Tensor
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from bench.convlstm.case import Case, as_call
 from bench.registry import Call
-from fastconvlstm import compat
+from fastconvlstm import cached_weights, compat
 
 
 def build(case: Case, mode: str) -> Call:
@@ -40,9 +41,10 @@ def _cell(case: Case, mode: str) -> Call:
 
     def forward(frames: Tensor) -> list[Tensor]:
         outputs, state = [], None
-        for frame in frames.unbind():
-            state = cell(frame, state)
-            outputs.append(state[0])
+        with cached_weights() if case.caches_weights else nullcontext():
+            for frame in frames.unbind():
+                state = cell(frame, state)
+                outputs.append(state[0] if case.cell == "LSTM" else state)
         return outputs
 
     return as_call(case, mode, forward, list(cell.parameters()))

@@ -1,8 +1,9 @@
-"""The inference runtimes as peers. Each gets the usual loop as an ONNX graph of fixed shapes."""
+"""ONNX Runtime and OpenVINO as peers. Each gets the usual loop as ONNX graphs of fixed shapes."""
 
 import os
 import sys
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,8 +23,12 @@ def build_onnx_runtime(case: Case) -> Call:
     options.intra_op_num_threads = torch.get_num_threads()
     # Its threads spin within a run, as by default, but not on into the next contender's turn.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    session = onnxruntime.InferenceSession(_model(case), options, ["CPUExecutionProvider"])
-    return _as_call(case, lambda inputs: session.run(None, inputs))
+
+    def load(model: bytes) -> Run:
+        session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+        return lambda inputs: session.run(None, inputs)
+
+    return _as_call(case, load)
 
 
 def build_openvino(case: Case) -> Call:
@@ -38,74 +43,81 @@ def build_openvino(case: Case) -> Call:
         "INFERENCE_PRECISION_HINT": "f32",
         "ENABLE_CPU_PINNING": False,  # It would pin the thread that the other contenders run on.
     }
-    model = core.compile_model(core.read_model(_model(case)), "CPU", settings)
-    request = model.create_infer_request()
     # The next run overwrites shared outputs, so a cell's must be copied.
-    share = case.interface != "cell"
-    return _as_call(
-        case,
-        lambda inputs: request.infer(inputs, share_inputs=True, share_outputs=share).to_tuple(),
-    )
+    sharing = {"share_inputs": True, "share_outputs": case.interface != "cell"}
+
+    def load(model: bytes) -> Run:
+        request = core.compile_model(core.read_model(model), "CPU", settings).create_infer_request()
+        return lambda inputs: request.infer(inputs, **sharing).to_tuple()
+
+    return _as_call(case, load)
 
 
-def _as_call(case: Case, run: Run) -> Call:
+def _as_call(case: Case, load: Callable[[bytes], Run]) -> Call:
     frames = case.frames().numpy()
-    zeros = np.zeros((case.batch, case.hidden_channels, *case.size), np.float32)
-
-    def run_sequence() -> list[Tensor]:
-        output, _ = run({"frames": frames, "hidden": zeros, "cell": zeros})
-        return [torch.from_numpy(output)]
+    if case.interface != "cell":
+        run = load(_model(case, case.steps, has_state=False))
+        return lambda: [torch.from_numpy(run({"frames": frames})[0])]
+    first_step, later_step = (load(_model(case, 1, has_state)) for has_state in (False, True))
 
     def run_steps() -> list[Tensor]:
-        outputs, hidden, cell = [], zeros, zeros
+        outputs = []
+        state: dict[str, np.ndarray] = {}
         for frame in frames:
-            output, cell = run({"frames": frame[None], "hidden": hidden, "cell": cell})
-            hidden = output[0]
-            outputs.append(torch.from_numpy(hidden))
+            output, cell = (later_step if state else first_step)({"frames": frame[None], **state})
+            state = {"hidden": output[0], "cell": cell}
+            outputs.append(torch.from_numpy(output[0]))
         return outputs
 
-    return run_steps if case.interface == "cell" else run_sequence
+    return run_steps
 
 
-def _model(case: Case) -> bytes:
-    """The whole sequence unrolled, or one step of it for a cell."""
+def _model(case: Case, steps: int, has_state: bool) -> bytes:
+    """Some steps, unrolled. Without a first state, the first step convolves only the input."""
     from onnx import NodeProto, TensorProto, helper, numpy_helper
 
-    steps = 1 if case.interface == "cell" else case.steps
-    weight, bias = case.joined_weights()
-    constants = {"weight": weight.numpy(), "bias": bias.numpy(), "time_axis": np.array([0])}
+    weight, bias = (tensor.numpy() for tensor in case.joined_weights())
+    constants = {"weight": weight, "weight_ih": weight[:, : case.in_channels], "bias": bias}
+    constants["time_axis"] = np.array([0])
     nodes: list[NodeProto] = []
 
-    def add(operator: str, *inputs: str, **attributes: object) -> str:
+    def add(operator: str, *inputs: str, **attributes: Any) -> str:
         name = f"value_{len(nodes)}"
-        nodes.append(helper.make_node(operator, inputs, [name], **attributes))  # type: ignore[arg-type]
+        nodes.append(helper.make_node(operator, inputs, [name], **attributes))
         return name
 
     hidden, cell, outputs = "hidden", "cell", []
     for step in range(steps):
         constants[f"step_{step}"] = np.array(step)
-        joined = add("Concat", add("Gather", "frames", f"step_{step}"), hidden, axis=1)
-        sums = add("Conv", joined, "weight", "bias", pads=[case.kernel // 2] * 2 * len(case.size))
+        frame, is_from_zero = add("Gather", "frames", f"step_{step}"), not (step or has_state)
+        operands = (
+            (frame, "weight_ih")
+            if is_from_zero
+            else (add("Concat", frame, hidden, axis=1), "weight")
+        )
+        sums = add("Conv", *operands, "bias", pads=[case.kernel // 2] * 2 * len(case.size))
         gates = [f"{gate}_{step}" for gate in "ifgo"]
         nodes.append(helper.make_node("Split", [sums], gates, axis=1))
         input_gate, forget_gate, candidate, output_gate = gates
-        kept = add("Mul", add("Sigmoid", forget_gate), cell)
-        cell = add("Add", kept, add("Mul", add("Sigmoid", input_gate), add("Tanh", candidate)))
+        added = add("Mul", add("Sigmoid", input_gate), add("Tanh", candidate))
+        if not is_from_zero:
+            added = add("Add", added, add("Mul", add("Sigmoid", forget_gate), cell))
+        cell = added
         hidden = add("Mul", add("Sigmoid", output_gate), add("Tanh", cell))
         outputs.append(add("Unsqueeze", hidden, "time_axis"))
     output = add("Concat", *outputs, axis=0)
 
+    def describe(shapes: dict[str, tuple[int, ...]]) -> list[Any]:
+        return [
+            helper.make_tensor_value_info(name, TensorProto.FLOAT, shapes[name]) for name in shapes
+        ]
+
     state = (case.batch, case.hidden_channels, *case.size)
-    frames = (steps, case.batch, case.in_channels, *case.size)
-    shapes = {
-        "frames": frames,
-        "hidden": state,
-        "cell": state,
-        output: (steps, *state),
-        cell: state,
-    }
-    ends = [helper.make_tensor_value_info(name, TensorProto.FLOAT, shapes[name]) for name in shapes]
-    initializers = [numpy_helper.from_array(value, name) for name, value in constants.items()]
-    graph = helper.make_graph(nodes, "conv_lstm", ends[:3], ends[3:], initializers)
+    inputs = {"frames": (steps, case.batch, case.in_channels, *case.size)}
+    inputs |= {"hidden": state, "cell": state} if has_state else {}
+    results = {output: (steps, *state), cell: state}
+    used = {name for node in nodes for name in node.input} & constants.keys()
+    initializers = [numpy_helper.from_array(constants[name], name) for name in used]
+    graph = helper.make_graph(nodes, "conv_lstm", describe(inputs), describe(results), initializers)
     model = helper.make_model_gen_version(graph, opset_imports=[helper.make_opsetid("", 17)])
     return model.SerializeToString()

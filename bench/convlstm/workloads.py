@@ -6,9 +6,9 @@ from functools import partial
 
 import torch
 
-from bench.convlstm import ours, plain, plain_options
-from bench.convlstm.case import TRAINING, Case
-from bench.registry import Builder, Workload
+from bench.convlstm import ncnn_peer, ours, plain, runtimes
+from bench.convlstm.case import Case
+from bench.registry import INFERENCE, TRAINING, Builder, Workload
 from bench.report import OURS
 
 # Layers of published models, with batches and lengths that suit a CPU.
@@ -19,7 +19,7 @@ PUBLISHED = {
     "radar": Case(2, 5, 8, 64, (96, 96), 3),
     "satellite": Case(1, 10, 10, 160, (64, 64), 3),
     "small": Case(4, 10, 3, 16, (32, 32), 3),
-    "stream": Case(1, 10, 64, 64, (45, 60), 3, interface="cell"),
+    "stream": Case(1, 10, 64, 64, (45, 60), 3, interface="cell", caches_weights=True),
     "pointwise": Case(2, 10, 128, 128, (32, 40), 1),
 }
 # The same layers with their published batches and lengths.
@@ -35,15 +35,17 @@ PUBLISHED_FOR_GPU = PUBLISHED | {
 def workload(
     name: str, case: Case, mode: str, more_peers: Mapping[str, Builder] | None = None
 ) -> Workload:
-    """Ours beside the eager loop in both memory formats, and beside `more_peers`."""
+    """Ours beside the eager loops, and beside `more_peers`."""
+    contenders: dict[str, Builder] = {OURS: partial(ours.build, case, mode)}
+    # PyTorch's 1-D convolutions have no channels-last kernels.
+    layouts = {"": False, "channels-last": True} if len(case.size) > 1 else {"": False}
+    for hoisted in (False, True):
+        for layout, channels_last in layouts.items():
+            peer = f"{'hoisted' * hoisted} {layout}".strip() or "eager"
+            contenders[peer] = partial(
+                plain.build, case, mode, channels_last=channels_last, hoisted=hoisted
+            )
     is_plain = case.options.keys() <= {"batch_first"} and case.call_option is None
-    build_peer = plain.build if is_plain else plain_options.build
-    contenders: dict[str, Builder] = {
-        OURS: partial(ours.build, case, mode),
-        "eager": partial(build_peer, case, mode),
-    }
-    if len(case.size) > 1:
-        contenders["channels-last"] = partial(build_peer, case, mode, channels_last=True)
     return Workload(
         name,
         mode,
@@ -51,12 +53,27 @@ def workload(
         shape=case.describe(),
         flops=case.flops(mode) if is_plain else 0,
         tolerance=_tolerance(case, mode),
+        has_nan=case.values == "one NaN",
     )
+
+
+def strongest_peers(case: Case, mode: str) -> dict[str, Builder]:
+    """The peers that need seconds to prepare each shape. The other runtimes run only the LSTM."""
+    peers: dict[str, Builder] = {
+        "compiled": partial(plain.build, case, mode, channels_last=True, compiled=True)
+    }
+    if mode == INFERENCE and case.cell == "LSTM":
+        peers["ONNX Runtime"] = partial(runtimes.build_onnx_runtime, case)
+        peers["OpenVINO"] = partial(runtimes.build_openvino, case)
+        peers["ncnn"] = partial(ncnn_peer.build, case)
+    return peers
 
 
 def _tolerance(case: Case, mode: str) -> float:
     if case.autocast is not None:  # The peers keep c, and sum the gradients, in 16 bits.
         return 8 * torch.finfo(case.autocast).eps
+    if case.values:  # Sums of large values have lost digits before any contender's gates see them.
+        return 2e-3
     # Rounding moves about one value in a million across a kink, which changes its whole gradient.
     has_kinks = "activation" in case.options or "gate_activation" in case.options
     return 1e-2 if has_kinks and mode == TRAINING else 1e-4

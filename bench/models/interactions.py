@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from bench.convlstm.case import TRAINING
-from bench.convlstm.plain import PlainCell, in_layout
+from bench.layouts import in_layout, put_channels_last
 from bench.models.calls import inference_call, training_call
+from bench.models.cells import LSTMCell
 from bench.registry import Builder, Call, Workload
 from bench.report import OURS
 from fastconvlstm.data.clip_format import ClipFormat
@@ -71,16 +72,21 @@ class Case:
 
 
 class PlainInteractions:
-    """Swaps the model's ConvLSTM for a plain cell with the same weights, and runs its layers."""
+    """Swaps the model's ConvLSTM and convolutions for PyTorch's, with the same weights."""
 
     def __init__(self, model: InteractionModel, channels_last: bool = False) -> None:
         self.model, self.channels_last = model, channels_last
         self.head: Any = model.head
-        fused = model.get_submodule("head.convlstm")
-        weight_ih, weight_hh, bias = (weight.detach() for weight in fused.parameters())
-        self.head.convlstm = PlainCell(torch.cat([weight_ih, weight_hh], 1), bias)
-        for weight in model.parameters():
-            weight.data = in_layout(weight.data, channels_last and weight.dim() > 2)
+        for module in model.modules():
+            for plain in (nn.Conv2d, nn.Conv3d):
+                if isinstance(module, plain):
+                    module.__class__ = plain
+        weight_ih, weight_hh, bias = self.head.convlstm.parameters()
+        self.head.convlstm = LSTMCell(weight_ih.shape[1], weight_hh.shape[1]).to(bias.device)
+        weights = {"weight": torch.cat([weight_ih, weight_hh], 1), "bias": bias}
+        self.head.convlstm.convolution.load_state_dict(weights)
+        if channels_last:
+            put_channels_last(model)
 
     def __call__(self, frames: Tensor) -> Tensor:
         model = self.model
@@ -97,10 +103,10 @@ class PlainInteractions:
         return self.from_pairs(self.head.pair_convolution(features.transpose(1, 2)).unbind(2))
 
     def from_pairs(self, pairs: Sequence[Tensor]) -> Tensor:
-        hidden = cell = torch.zeros_like(pairs[0])
-        for pair in pairs:
-            hidden, cell = self.head.convlstm(pair, hidden, cell)
-        return self.head.classifier(hidden).mean((2, 3))
+        state = self.head.convlstm(pairs[0], None)
+        for pair in pairs[1:]:
+            state = self.head.convlstm(pair, state)
+        return self.head.classifier(state[0]).mean((2, 3))
 
 
 @functools.lru_cache(maxsize=1)  # The contenders copy it, which is quicker than building it.

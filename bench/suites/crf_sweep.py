@@ -60,4 +60,4 @@ def tables(results: Sequence[Result], columns: Columns) -> str:
     return sweep_table({**groups, "**all**": list(results)})
 
 
-SUITE = Suite(workloads, devices=("cpu", "cuda"), seconds=0.25, tables=tables)
+SUITE = Suite(workloads, devices=("cpu", "cuda"), seconds=0.1, count=50, tables=tables)

@@ -20,7 +20,7 @@ FRAMES, SIDE = 20, 224
 STEPS = {
     "as drawn": "Plain PyTorch as the paper draws it: both frames of each pair through AlexNet",
     "shared": "Each frame through AlexNet once",
-    OURS: "Our ConvLSTM kernels: `InteractionModel`",
+    OURS: "Our convolutions and ConvLSTM: `InteractionModel`",
 }
 
 

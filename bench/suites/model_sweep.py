@@ -44,4 +44,6 @@ def workloads(settings: Settings) -> Iterator[Workload]:
     )
 
 
-SUITE = Suite(workloads, threads=(2,), seconds=0.25, tables=partial(tables_by_kind, KINDS))
+SUITE = Suite(
+    workloads, threads=(2,), seconds=0.25, count=24, tables=partial(tables_by_kind, KINDS)
+)

@@ -48,6 +48,13 @@ CASES = {
     "7x7": replace(BASE, batch=1, kernel=7),
     "1-D": replace(BASE, size=(576,)),
     "3-D": replace(BASE, batch=2, size=(8, 8, 8)),
+    # Shapes that leave most of a vector or of a tile empty.
+    "1 hidden, replicate": Case(2, 4, 1, 1, (128, 128), 3, options={"padding_mode": "replicate"}),
+    "2 hidden, circular": Case(2, 4, 1, 2, (128, 128), 3, options={"padding_mode": "circular"}),
+    "many 1x1 maps": Case(4096, 4, 1, 1, (1, 1), 3),
+    "many 2x2 maps": Case(4096, 4, 2, 2, (2, 2), 3),
+    "cell, tiny map": Case(1, 10, 1, 133, (10, 6), 2, "cell"),
+    "cell, tiny map, k=1": Case(1, 8, 512, 5, (3, 3), 1, "cell"),
     "autocast": replace(SMALL, autocast=torch.bfloat16),
 }
 
@@ -63,4 +70,4 @@ def tables(results: Sequence[Result], columns: Columns) -> str:
     return side_by_side(results, lambda result: format_ratio(result.speed_up()))
 
 
-SUITE = Suite(workloads, seconds=0.5, tables=tables)
+SUITE = Suite(workloads, threads=(2,), seconds=0.25, tables=tables)

@@ -2,16 +2,16 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from operator import attrgetter
 
+from bench.convlstm import ours
 from bench.convlstm.case import MODES, Case
-from bench.convlstm.workloads import workload
 from bench.registry import Settings, Suite, Workload
 from bench.report import OURS, Result
 from bench.tables import (
     Columns,
     format_bytes,
-    format_ratio,
     format_seconds,
     group_by,
     markdown_table,
@@ -27,7 +27,9 @@ CASES = {
 
 
 def workloads(settings: Settings) -> Iterator[Workload]:
-    return (workload(name, case, mode) for mode in MODES for name, case in CASES.items())
+    for mode in MODES:
+        for name, case in CASES.items():
+            yield Workload(name, mode, {OURS: partial(ours.build, case, mode)}, case.describe())
 
 
 def tables(results: Sequence[Result], columns: Columns) -> str:
@@ -38,7 +40,7 @@ def tables(results: Sequence[Result], columns: Columns) -> str:
             seconds, peak = result.seconds[OURS], result.peak_bytes[OURS]
             row = {"Mode": mode, "Threads": str(threads), "Workload": result.name}
             row |= {"Shape": result.shape, "Time": format_seconds(seconds)}
-            row |= {"Memory": format_bytes(peak), "Speed-up": format_ratio(result.speed_up())}
+            row |= {"Memory": format_bytes(peak)}
             if base is not None and result is not base:
                 row["Time"] += f" ({seconds / base.seconds[OURS]:.1f}x)"
                 row["Memory"] += f" ({peak / base.peak_bytes[OURS]:.1f}x)"

@@ -8,38 +8,44 @@ from functools import partial
 from bench.convlstm.case import Case
 from bench.convlstm.workloads import workload
 from bench.registry import Settings, Suite, Workload
-from bench.sweeps import draw_workloads, log_uniform, tables_by_kind
+from bench.sweeps import (
+    draw_channels,
+    draw_kernel,
+    draw_size,
+    draw_workloads,
+    log_uniform,
+    tables_by_kind,
+)
 
-# Each kind's interface and its number of map axes. They take turns, the layer most often.
+# Each kind's cell, interface and number of map axes. They take turns, the layer most often.
 KINDS = {
-    "layer": ("layer", 2),
-    "cell": ("cell", 2),
-    "compat": ("compat", 2),
-    "1d": ("layer", 1),
-    "3d": ("layer", 3),
+    "layer": ("LSTM", "layer", 2),
+    "cell": ("LSTM", "cell", 2),
+    "compat": ("LSTM", "compat", 2),
+    "1d": ("LSTM", "layer", 1),
+    "3d": ("LSTM", "layer", 3),
+    "gru": ("GRU", "layer", 2),
+    "gru cell": ("GRU", "cell", 2),
 }
-TURNS = ("layer", "cell", "compat", "1d", "layer", "cell", "3d", "layer")
-KERNELS = {1: (1, 3, 3, 5, 7, 9), 2: (1, 2, 3, 3, 3, 3, 3, 3, 5, 5, 7), 3: (1, 3, 3, 3, 5)}
-LONGEST_SIDES = {1: 4096, 2: 256, 3: 48}
+TURNS = ("layer", "cell", "compat", "1d", "gru", "layer", "cell", "3d", "layer", "gru cell")
 
 
 def draw_case(generator: random.Random, kind: str, device: str) -> Case:
     between = partial(log_uniform, generator)
-
-    def channels(least: int) -> int:
-        count = between(least, 512)
-        return 2 ** round(math.log2(count)) if generator.random() < 0.5 else count
-
-    interface, axes = KINDS[kind]
-    side = between(4, LONGEST_SIDES[axes])
-    size = tuple(between(0.6 * side, 1.4 * side) for _ in range(axes))
+    channels = partial(draw_channels, generator)
+    cell, interface, axes = KINDS[kind]
+    size = draw_size(generator, axes)
     batch_first = interface == "compat" or (interface == "layer" and generator.random() < 0.5)
+    options = {"batch_first": True} if batch_first else {}
+    if cell == "GRU":
+        options["reset_after"] = generator.random() < 0.5
     return Case(
         *(between(1, 32), between(2, 30), channels(1), channels(4), size),
-        kernel=generator.choice(KERNELS[axes]),
+        kernel=draw_kernel(generator, axes),
         interface=interface,
-        options={"batch_first": True} if batch_first else {},
+        options=options,
         device=device,
+        cell=cell,
     )
 
 
@@ -56,4 +62,4 @@ def workloads(settings: Settings) -> Iterator[Workload]:
     return draw_workloads(settings, TURNS, draw_case, cost_gflop, workload)
 
 
-SUITE = Suite(workloads, seconds=0.25, tables=partial(tables_by_kind, KINDS))
+SUITE = Suite(workloads, seconds=0.1, count=60, tables=partial(tables_by_kind, KINDS))

@@ -153,11 +153,11 @@ def _decode(beliefs: Any, tables: Any, roots: Any, children: Any, parents: Any, 
                 to_third, to_fourth = tables[table, above, third], tables[table, above, fourth]
                 for sample in range(batch):
                     best[sample] = max(
+                        best[sample],
                         to_first + beliefs[node, first, sample],
                         to_second + beliefs[node, second, sample],
                         to_third + beliefs[node, third, sample],
                         to_fourth + beliefs[node, fourth, sample],
-                        best[sample],
                     )
             for sample in range(batch):
                 beliefs[parent, above, sample] += best[sample]

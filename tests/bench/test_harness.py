@@ -149,7 +149,7 @@ def test_publishing_fills_the_slots_and_repeats_exactly(tmp_path):
     readme.write_text("<!-- bench headline -->\n<!-- /bench -->\n")
     publish([REPORT], tmp_path)
     assert "on Abacus (1 cores, baseline) | 1 thread |" in readme.read_text()
-    assert re.search(r"ConvLSTM, inference +\| 1.00x", readme.read_text())
+    assert re.search(r"ConvLSTM: inference +\| 1.00x", readme.read_text())
     text, chart = page.read_text(), (tmp_path / CHART).read_text()
     before, after = text.split("between")
     assert render(REPORT) in before
@@ -192,7 +192,7 @@ def test_the_command_prints_and_saves_a_report(tmp_path):
     (path,) = tmp_path.glob("*/cpu-sweep.jsonl")
     report = Report.load(path)
     assert sorted(report.command.split()[3:]) == sorted(words.split())
-    assert [len(result.seconds) for result in report.results] == [3, 3, 3]
+    assert [len(result.seconds) for result in report.results] == [5, 5, 5]
     assert torch.__version__ in report.machine
     assert render(report) in run.stdout
 
