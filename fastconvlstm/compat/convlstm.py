@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from fastconvlstm.functional.convlstm import State, conv_lstm, conv_lstm_cell
 from fastconvlstm.nn.conv import Conv2d
-from fastconvlstm.nn.opacus import has_expanded_weights
+from fastconvlstm.nn.refusals import has_expanded_weights, refuse_scripting
 from fastconvlstm.ops.arguments import check_count, check_tensor, per_axis
 from fastconvlstm.ops.rnn.cells import lstm
 from fastconvlstm.ops.routes import Route, record, warn_slow
@@ -83,6 +83,8 @@ class ConvLSTMCell(nn.Module):
         hidden, cell = cur_state
         i, f, o, g = conv(torch.cat([input_tensor, hidden], 1)).chunk(4, 1)
         return lstm.update((i, f, g, o), cell, None, torch.tanh, torch.sigmoid)
+
+    __prepare_scriptable__ = refuse_scripting
 
     def init_hidden(self, batch_size: int, image_size: Sequence[int] | None = None) -> State:
         """Gives a zero (h, c) for maps of `image_size`, (H, W), or else of `input_size`."""
@@ -193,6 +195,8 @@ class ConvLSTM(nn.Module):
             outputs.append(sequence)
             states.append(list(state))
         return outputs, states
+
+    __prepare_scriptable__ = refuse_scripting
 
     def _init_hidden(self, batch_size: int, image_size: Sequence[int] | None = None) -> list[State]:
         return [cell.init_hidden(batch_size, image_size) for cell in self.cell_list]

@@ -1,5 +1,6 @@
 """Brings the layouts that users pass to the op's, (T, B, ...) with a mask, and back."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -104,8 +105,14 @@ def to_batch(
         if steps is not None and steps != input.shape[0]:
             raise ValueError(f"steps: expected None or the input's {input.shape[0]}, got {steps!r}")
         steps, batch_size, device = input.shape[0], input.shape[1], input.device
-        if isinstance(steps, Tensor):  # As sizes are in a trace, which unrolls the steps anyway.
+        if isinstance(steps, Tensor):  # As sizes are in a trace.
             steps = int(steps)
+            warnings.warn(
+                f"this trace will only run sequences of {steps} steps: for any length, use "
+                "torch.export.export or torch.onnx.export(dynamo=True), with dynamic_shapes",
+                torch.jit.TracerWarning,
+                stacklevel=3,
+            )
     else:
         if steps is None:
             raise ValueError("steps: expected a number of steps, since input is None, got None")

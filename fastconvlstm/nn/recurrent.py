@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Mapping
-from typing import Any, ClassVar, NoReturn
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from fastconvlstm.functional.geometry import resolve_geometry
 from fastconvlstm.functional.layer import Settings
 from fastconvlstm.functional.recurrent import Weights
-from fastconvlstm.nn.opacus import refuse_opacus
+from fastconvlstm.nn.refusals import refuse_opacus, refuse_scripting
 from fastconvlstm.ops.arguments import FLOAT_DTYPES, check_count, per_axis
 from fastconvlstm.ops.rnn.cells import GRU, GRU_RESET_AFTER, LSTM, Cell
 from fastconvlstm.ops.rnn.checks import check_names
@@ -120,11 +120,7 @@ class Recurrent(nn.Module):
                 parts.append(f"{name}={values[name]!r}")
         return ", ".join(parts)
 
-    def __prepare_scriptable__(self) -> NoReturn:
-        raise RuntimeError(
-            f"torch.jit.script cannot compile a {type(self).__name__}: use torch.export.export, "
-            "or torch.jit.trace for a fixed number of steps"
-        )
+    __prepare_scriptable__ = refuse_scripting
 
 
 class LSTMKind(Recurrent):

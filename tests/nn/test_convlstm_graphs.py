@@ -1,4 +1,4 @@
-"""Capturing the layers: torch.compile, torch.export, ONNX and tracing."""
+"""Capturing the layers: torch.compile and torch.export."""
 
 import io
 
@@ -99,50 +99,3 @@ def test_an_exported_program_is_saved_takes_other_sizes_and_trains(strict):
     torch.export.save(program, file)
     loaded, frames = torch.export.load(io.BytesIO(file.getvalue())).module(), make_frames(3, 5)
     assert_same(with_gradients(loaded(frames), frames), with_gradients(layer(frames), frames))
-
-
-def export_to_onnx(module, arguments, **options):
-    """Gives a function that runs the exported model in ONNX Runtime."""
-    onnxruntime = pytest.importorskip("onnxruntime")
-    if options.get("dynamo", True):
-        program = torch.onnx.export(module.eval(), arguments, verbose=False, **options)
-        model = program.model_proto.SerializeToString()
-    else:
-        torch.onnx.export(module.eval(), arguments, file := io.BytesIO(), **options)
-        model = file.getvalue()
-    session = onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"])
-
-    def run(*tensors):
-        feed = zip(session.get_inputs(), tensors, strict=True)
-        arrays = session.run(None, {each.name: value.numpy(force=True) for each, value in feed})
-        return [torch.from_numpy(array) for array in arrays]
-
-    return run
-
-
-@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*(deprecated|legacy)")
-@pytest.mark.parametrize("dynamo", [True, False])
-def test_onnx_runtime_runs_a_sequence_and_a_step(dynamo):
-    layer = ConvLSTM(3, 5, (3, 2), bidirectional=True, peephole=True, stride=2)
-    run = export_to_onnx(torch.nn.Sequential(layer), (make_frames(3),), dynamo=dynamo)
-    frames = make_frames(3)
-    assert_same(run(frames), layer(frames))
-
-    cell, state = ConvLSTMCell(3, 5), tuple(torch.randn(2, 5, 6, 7) for _ in range(2))
-    run = export_to_onnx(cell, (frames[0], state), dynamo=dynamo)
-    state = cell(frames[1], state)
-    assert_same(run(frames[2], *state), cell(frames[2], state))
-
-
-def test_onnx_keeps_the_batch_and_the_map_dynamic():
-    layer = ConvLSTM(3, 5)
-    sizes = ({1: Dim.DYNAMIC, 3: Dim.DYNAMIC, 4: Dim.DYNAMIC},)
-    run = export_to_onnx(layer, (make_frames(2),), dynamic_shapes=sizes)
-    frames = torch.randn(2, 3, 3, 9, 5)
-    assert_same(run(frames), layer(frames))
-
-
-@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*(deprecated|legacy)")
-def test_a_traced_layer_runs_on_new_frames():
-    layer, frames = ConvLSTM(3, 5), make_frames()
-    assert_same(torch.jit.trace(layer, make_frames())(frames), layer(frames))

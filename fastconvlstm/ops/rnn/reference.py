@@ -11,6 +11,7 @@ from fastconvlstm.ops.conv.reference import convolve, same_margins
 from fastconvlstm.ops.rnn.cells import CELLS
 from fastconvlstm.ops.rnn.cells.cell import States, Step
 from fastconvlstm.ops.rnn.problem import Operands, Options, Results
+from fastconvlstm.ops.torch_internals import flat_scan
 
 ACTIVATION_FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "sigmoid": torch.sigmoid,
@@ -23,7 +24,7 @@ ACTIVATION_FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-def reorder_gates(tensor: Tensor, order: str, new_order: str, axis: int = 0) -> Tensor:
+def _reorder_gates(tensor: Tensor, order: str, new_order: str, axis: int = 0) -> Tensor:
     if order == new_order:
         return tensor
     gates = tensor.chunk(len(order), axis)
@@ -31,36 +32,71 @@ def reorder_gates(tensor: Tensor, order: str, new_order: str, axis: int = 0) -> 
 
 
 def conv_rnn(operands: Operands, options: Options) -> Results:
-    operands = prepare(operands, options)
-    states = first_states(operands, options)
+    operands = _prepare(operands, options)
+    is_open_ended = isinstance(options.steps, torch.SymInt) and torch.onnx.is_in_onnx_export()
+    run = _scan if is_open_ended else _loop
+    states, output = run(operands, options, _first_states(operands, options))
+    # A copy, since autograd may have saved the last state and users may change it in place.
+    last = states[-1].to(options.state_dtype, copy=True).contiguous()
+    return Results(output, *(state.to(options.dtype).contiguous() for state in states[:-1]), last)
+
+
+def _loop(operands: Operands, options: Options, states: States) -> tuple[States, Tensor | None]:
     frames = None if operands.input is None else operands.input.unbind(0)
     outputs = []
     for step in reversed(range(options.steps)) if options.reverse else range(options.steps):
         frame = None if frames is None else frames[step]
         is_real = None if operands.mask is None else operands.mask[step]
-        states, output = advance(operands, options, states, frame, is_real)
+        states, output = _advance(operands._replace(input=frame, mask=is_real), options, states)
         if options.return_sequences:
             outputs.append(output)
-
-    sequence = None
-    if options.return_sequences:
-        in_order = outputs[::-1] if options.reverse else outputs
-        sequence = torch.stack(in_order, int(options.batch_major)).contiguous()
-        sequence = sequence.transpose(0, 1) if options.batch_major else sequence
-    return Results(sequence, *last_states(states, options))
+    if not options.return_sequences:
+        return states, None
+    in_order = outputs[::-1] if options.reverse else outputs
+    sequence = torch.stack(in_order, int(options.batch_major)).contiguous()
+    return states, sequence.transpose(0, 1) if options.batch_major else sequence
 
 
-def prepare(operands: Operands, options: Options) -> Operands:
+def _scan(operands: Operands, options: Options, states: States) -> tuple[States, Tensor | None]:
+    """`_loop` as one op, which becomes ONNX's Scan and so leaves the number of steps open."""
+    present = operands._replace(h_0=None, c_0=None)._asdict()
+    constants = {name: each.detach() for name, each in present.items() if each is not None}
+    sequences = {name: constants.pop(name) for name in ("input", "mask") if name in constants}
+    names, count = [*sequences, *constants], len(states)
+    in_order = [each.flip(0) if options.reverse else each for each in sequences.values()]
+
+    def step(*tensors: Tensor) -> list[Tensor]:
+        given = dict(zip(names, tensors[-len(names) :], strict=True))
+        one_step = Operands._make(given.get(name) for name in Operands._fields)
+        ends, output = _advance(one_step, options, tensors[:count])
+        # Scan wants results that share no memory, and states that keep their strides.
+        results = (*ends, output) if options.return_sequences else ends
+        return [each.clone(memory_format=torch.contiguous_format) for each in results]
+
+    results = flat_scan(
+        step,
+        [state.detach().clone(memory_format=torch.contiguous_format) for state in states],
+        in_order or [torch.arange(options.steps, device=operands.weight_hh.device)],
+        tuple(constants.values()),
+    )
+    if not options.return_sequences:
+        return tuple(results), None
+    return tuple(results[:count]), results[count].flip(0) if options.reverse else results[count]
+
+
+def _prepare(operands: Operands, options: Options) -> Operands:
     """Puts the gates in the cell's own order, and shapes the small operands to broadcast."""
     input, weight_ih, weight_hh, bias, parameter, h_0, c_0, mask = operands
     orders = options.gate_order, CELLS[options.cell].gates
     over_map = (1,) * (weight_hh.dim() - 2)
     if weight_ih is not None:
-        weight_ih = reorder_gates(weight_ih, *orders).to(options.dtype)
+        weight_ih = _reorder_gates(weight_ih, *orders).to(options.dtype)
     elif input is not None:
-        input = reorder_gates(input, *orders, axis=2)
-    weight_hh = reorder_gates(weight_hh, *orders).to(options.dtype)
-    bias = weight_hh.new_zeros(weight_hh.shape[0]) if bias is None else reorder_gates(bias, *orders)
+        input = _reorder_gates(input, *orders, axis=2)
+    weight_hh = _reorder_gates(weight_hh, *orders).to(options.dtype)
+    bias = (
+        weight_hh.new_zeros(weight_hh.shape[0]) if bias is None else _reorder_gates(bias, *orders)
+    )
     bias = bias.to(options.accumulator_dtype()).reshape(1, -1, *over_map)
     if parameter is not None and parameter.dim() == 1:
         parameter = parameter.reshape(-1, *over_map)
@@ -69,37 +105,26 @@ def prepare(operands: Operands, options: Options) -> Operands:
     return Operands(input, weight_ih, weight_hh, bias, parameter, h_0, c_0, mask)
 
 
-def first_states(operands: Operands, options: Options) -> States:
+def _first_states(operands: Operands, options: Options) -> States:
     given = (operands.h_0, operands.c_0)[: len(CELLS[options.cell].states)]
     shape, like = operands.state_shape(options), operands.weight_hh
     states = [like.new_zeros(shape) if state is None else state for state in given]
     return tuple(state.to(options.accumulator_dtype()) for state in states)
 
 
-def last_states(states: States, options: Options) -> States:
-    # A copy, since autograd may have saved the last state and users may change it in place.
-    last = states[-1].to(options.state_dtype, copy=True).contiguous()
-    return (*(state.to(options.dtype).contiguous() for state in states[:-1]), last)
-
-
-def advance(
-    prepared: Operands,
-    options: Options,
-    states: States,
-    frame: Tensor | None,
-    is_real: Tensor | None,
-) -> tuple[States, Tensor]:
-    """Runs one step, and gives the new states and the output."""
-    cell, weight_hh, from_input = CELLS[options.cell], prepared.weight_hh, prepared.bias
+def _advance(one_step: Operands, options: Options, states: States) -> tuple[States, Tensor]:
+    """Gives the new states and the output. The input and the mask have no time axis here."""
+    cell, weight_hh, from_input = CELLS[options.cell], one_step.weight_hh, one_step.bias
+    frame, is_real = one_step.input, one_step.mask
     assert from_input is not None
     if frame is not None:
         frame = frame if is_real is None else torch.where(is_real, frame, 0)
-        from_input = from_input + _convolve_input(prepared.weight_ih, options, frame)
+        from_input = from_input + _convolve_input(one_step.weight_ih, options, frame)
     stage_rows = [len(stage) * weight_hh.shape[1] for stage in cell.stages]
     step = Step(
         from_input,
         [functools.partial(_convolve, weight, options) for weight in weight_hh.split(stage_rows)],
-        prepared.cell_parameter,
+        one_step.cell_parameter,
         ACTIVATION_FUNCTIONS[options.activation],
         ACTIVATION_FUNCTIONS[options.gate_activation],
     )

@@ -1,7 +1,16 @@
-"""Explains why Opacus's usual wrappers cannot be used, before they fail with no explanation."""
+"""Says why a tool cannot handle a recurrent module, before it fails with no explanation."""
+
+from typing import NoReturn
 
 import torch
 from torch import nn
+
+
+def refuse_scripting(module: nn.Module) -> NoReturn:
+    raise RuntimeError(
+        f"torch.jit.script cannot compile a {type(module).__name__}: use torch.export.export, "
+        "or torch.jit.trace for a fixed number of steps"
+    )
 
 
 def has_expanded_weights(module: nn.Module) -> bool:
