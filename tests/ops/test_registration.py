@@ -149,6 +149,7 @@ def test_a_program_exported_without_gradients_by_another_version_loads_and_train
 def test_a_cached_graph_is_used_again_only_by_the_same_code(pair, monkeypatch, tmp_path):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
     options = {"cpp.vec_isa_ok": False, "compile_threads": 1}  # No C++ is compiled here.
+    torch.use_deterministic_algorithms(True, warn_only=True)  # As compiling would, in the key.
     hits = []
     for fingerprint in ("earlier", "earlier", "later"):
         monkeypatch.setattr(schema, "FINGERPRINT", fingerprint)
