@@ -35,7 +35,7 @@ def allocate_saved(operands: Operands, options: Options) -> Saved:
     return _load_backend(options.backend, options.recompute).allocate_saved(operands, options)
 
 
-def _is_channels_last(operands: Operands, options: Options) -> bool:
+def is_channels_last(operands: Operands, options: Options) -> bool:
     """The GPU kernels work channels-last. Like torch's convolutions, they keep that layout."""
     if options.backend != "triton":
         return False
@@ -56,7 +56,7 @@ def _new_maps(
 def _memory_orders(operands: Operands, options: Options) -> list[Sequence[int] | None]:
     """The axes of a sequence and of a state, outermost first. None is the usual order."""
     axes, leading = operands.weight_hh.dim(), (1, 0) if options.batch_major else (0, 1)
-    if _is_channels_last(operands, options):
+    if is_channels_last(operands, options):
         return [(*leading, *range(3, axes + 1), 2), (0, *range(2, axes), 1)]
     return [(*leading, *range(2, axes + 1)) if options.batch_major else None, None]
 

@@ -35,3 +35,9 @@ class Cell(NamedTuple):
     parameter: CellParameter | None
     saves: tuple[str, ...]  # The (B, C, *S) maps that the derivative of one step needs.
     step: Callable[[Step, States], States]  # The definition, in plain PyTorch.
+    # Gates whose hidden convolution is not simply added to their input's.
+    kept_apart: str = ""
+
+    def shares_gradients(self) -> bool:
+        """Whether the results of the input's and the hidden convolution have the same gradient."""
+        return len(self.stages) == 1 and not self.kept_apart

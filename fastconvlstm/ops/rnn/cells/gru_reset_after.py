@@ -23,4 +23,5 @@ GRU_RESET_AFTER = Cell(
     parameter=CellParameter("bias_hn", width=1, may_vary_over_map=False),
     saves=("r", "z", "n", "hidden_candidate", "h"),
     step=_step,
+    kept_apart="n",
 )
