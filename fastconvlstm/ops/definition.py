@@ -20,8 +20,8 @@ class Definition:
     Attributes:
         name: The op is registered as ``torch.ops.fastconvlstm.<name>``.
         operands: The tensors that come in, each ``Tensor`` or ``Tensor | None``.
-        options: The other arguments: str, bool, int, float, dtype or a tuple of ints, or any of
-            them or None. One is ``backend``, where ``"reference"`` selects `reference`.
+        options: The other arguments: a tuple of ints, or a str, bool, int, float or dtype, which
+            may be optional. One is ``backend``, where ``"reference"`` selects `reference`.
         results: The tensors that go out. It also carries their gradients, with None for zero.
         saved: The contiguous tensors that a forward pass leaves for the backward pass.
         gradients: One field for each differentiable operand. Those operands come first.

@@ -1,5 +1,6 @@
 """Turns named tuples into the flat arguments of a torch op, and back."""
 
+import functools
 import hashlib
 import typing
 from collections.abc import Iterable, Sequence
@@ -16,9 +17,9 @@ _SCHEMA_TYPES: dict[Any, str] = {
     int: "SymInt",
     float: "float",
     torch.dtype: "ScalarType",
-    tuple[int, ...]: "SymInt[]",
 }
 _SCHEMA_TYPES |= {kind | None: f"{name}?" for kind, name in _SCHEMA_TYPES.items()}
+_SCHEMA_TYPES[tuple[int, ...]] = "SymInt[]"
 
 # An op cannot return None, so an empty vector of this dtype stands for it.
 _ABSENT = torch.int8
@@ -50,10 +51,18 @@ def split(arguments: Sequence[Any], *groups: Any) -> list[Any]:
     """One named tuple for each of `groups`, and then the arguments that remain."""
     parts, start = [], 0
     for fields in groups:
-        values = arguments[start : start + len(fields._fields)]
-        parts.append(fields(*[tuple(each) if type(each) is list else each for each in values]))
+        values = list(arguments[start : start + len(fields._fields)])
+        for index in _find_tuples(fields):
+            values[index] = tuple(values[index] or ())  # AOTInductor gives None for an empty list.
+        parts.append(fields(*values))
         start += len(values)
     return [*parts, *arguments[start:]]
+
+
+@functools.cache
+def _find_tuples(fields: Any) -> list[int]:
+    kinds = typing.get_type_hints(fields).values()
+    return [index for index, kind in enumerate(kinds) if kind == tuple[int, ...]]
 
 
 def to_returned(tensors: Iterable[Tensor | None], like: Tensor) -> Any:
