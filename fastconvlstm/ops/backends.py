@@ -13,7 +13,6 @@ from typing import NamedTuple
 import torch
 
 from fastconvlstm.ops import extension
-from fastconvlstm.ops.direct import may_skip_dispatcher  # noqa: F401
 from fastconvlstm.ops.routes import SlowPathWarning
 from fastconvlstm.ops.torch_internals import active_transform, constant_under_compile
 
@@ -67,6 +66,11 @@ def backend(name: str) -> Iterator[None]:
         yield
     finally:
         _forced.name = previous
+
+
+def forced_backend() -> str | None:
+    """The one that `backend` or the environment asks for."""
+    return _forced.name
 
 
 def choose_backend(device: torch.device) -> str:
@@ -153,7 +157,3 @@ def _probe(device: torch.device) -> str | None:
             f"headers and a recent driver ({type(error).__name__}: {summary})"
         )
     return None
-
-
-def needs_plain_torch() -> bool:
-    return active_transform() is not None
