@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from torch.nn import Parameter
 
-from fastconvlstm.ops import backends
 from fastconvlstm.ops.arguments import per_axis
+from fastconvlstm.ops.backends import forced_backend
 from fastconvlstm.ops.conv import passes
 from fastconvlstm.ops.conv.checks import check_call
 from fastconvlstm.ops.conv.problem import Gradients, Operands, Options, Results
@@ -31,10 +31,6 @@ _WATCHED = "a tensor subclass or a mode expects torch's convolution"
 # Checking a call and pricing it take longer than a small convolution does, so the outcome is kept.
 _MOST_PLANS = 4096
 _plans: dict[object, Options | str] = {}
-
-
-def forced_backend() -> str | None:
-    return backends._forced.name
 
 
 def try_kernels(
