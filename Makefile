@@ -59,7 +59,7 @@ test: lint docs ## Lint, build the docs, run all the tests, and a few again unde
 ASAN = $(shell $(GCC) -print-file-name=libasan.so 2>/dev/null)
 # The quick share builds one instruction set: AVX2, which most users run, if this machine has it.
 test-sanitize-quick: TARGETS = $(if $(shell grep -sw -m1 avx2 /proc/cpuinfo),avx2,baseline)
-test-sanitize-quick: TESTS = --cases 3 tests/ops/*/test_cpu*.py tests/ops/test_tensor_views.py
+test-sanitize-quick: TESTS = --cases 3 tests/ops/*/test_cpu*.py
 test-sanitize: TESTS = tests/ops
 test-sanitize: ## Run all the C++ kernels' tests under ASan and UBSan
 test-sanitize test-sanitize-quick: setup

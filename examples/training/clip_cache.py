@@ -18,10 +18,9 @@ from tqdm import tqdm
 
 from fastconvlstm.data.clip_format import ClipFormat
 from fastconvlstm.data.clips import Clip
-from fastconvlstm.data.files import DataError, DataWarning, visible_entries
+from fastconvlstm.data.files import DataError, DataWarning, check_sums, visible_entries
 from fastconvlstm.data.video import read_clip
 from fastconvlstm.models import InteractionModel
-from fastconvlstm.models.checkpoints import check_sums
 from training.saving import write_tensors
 
 # Part of each entry's name. It goes up when the readers give other frames for the same file.

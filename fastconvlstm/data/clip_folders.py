@@ -50,7 +50,9 @@ def clip_paths(folder: Path, skipped: list[Path], above: tuple[Path, ...] = ()) 
     """The clips under `folder`. Other files, such as thumbnails, are added to `skipped`."""
     if folder.resolve() in above:
         raise DataError(f"{folder}: expected a folder, found a link to one that contains it")
-    paths, others, sequences = [], [], set(sequence_files(folder))
+    paths: list[Path] = []
+    others: list[Path] = []
+    sequences = set(sequence_files(folder))
     for entry in natural_entries(folder):
         if entry.is_dir():
             paths += clip_paths(entry, skipped, (*above, folder.resolve()))

@@ -79,12 +79,14 @@ def split_clips(
 
 
 def _source(clip: Clip, root: Path | None) -> str:
-    name = (clip.path.name if clip.path.is_dir() else clip.path.stem).casefold()
+    # Without its suffix, a video is one source with the folder of its frames.
+    path = clip.path if clip.path.is_dir() else clip.path.with_suffix("")
+    name = path.name.casefold()
     for pattern in _SOURCE_NAMES:
         if match := re.fullmatch(pattern.replace("{label}", re.escape(clip.label.lower())), name):
             return match[1]
     inner_folders = clip.path.relative_to(root).parts[1:-1] if root else ()
-    return "/".join(inner_folders) or str(clip.path)
+    return "/".join(inner_folders) or str(path)
 
 
 def _units(clips: Sequence[Clip]) -> list[str | int]:
@@ -110,7 +112,8 @@ def _draw(units: list[str | int], labels: list[str], seed: int, share: float) ->
     for unit, each in classes.items():
         pools[min(each) if len(each) == 1 else None].append(unit)
     left = Counter(label for each in classes.values() for label in each)
-    random, drawn = np.random.default_rng(seed), set()
+    random = np.random.default_rng(seed)
+    drawn: set[str | int] = set()
     for pool in pools.values():
         wanted = len(drawn) + max(round(share * len(pool)), 1)
         for unit in (pool[index] for index in random.permutation(len(pool))):

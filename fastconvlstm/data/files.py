@@ -1,6 +1,7 @@
 """What every reader does with a path before it parses anything."""
 
 import warnings
+import zipfile
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -26,6 +27,18 @@ def check_file(path: Path, max_bytes: int | None = None) -> None:
         raise DataError(f"{path}: the file is empty")
     if max_bytes is not None and size > max_bytes:
         raise DataError(f"{path}: expected at most {max_bytes:,} bytes, got {size:,}")
+
+
+def check_sums(path: Path) -> None:
+    """Refuses a file of `torch.save` that fails its own checksums, which `torch.load` ignores."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            # They are all zero after `torch.serialization.set_crc32_options(False)`.
+            damaged = any(part.CRC for part in archive.infolist()) and archive.testzip()
+    except Exception as error:  # which kind depends on where the file is broken
+        raise DataError(f"{path}: the file is damaged: {error}") from None
+    if damaged:
+        raise DataError(f"{path}: the file is damaged: {damaged} does not match its checksum")
 
 
 def visible_entries(folder: Path) -> list[Path]:

@@ -128,7 +128,8 @@ def _decode_tiff(content: bytes) -> list[Raster]:
 
 def _check_whole_tiff(tiff: tifffile.TiffFile, content: bytes) -> None:
     """tifffile only logs that pages or strips are missing."""
-    (next_page,) = struct.unpack_from(tiff.tiff.offsetformat, content, tiff.pages.next_page_offset)
+    last_link = tiff.pages.next_page_offset or 0
+    (next_page,) = struct.unpack_from(tiff.tiff.offsetformat, content, last_link)
     strips = (zip(page.dataoffsets, page.databytecounts, strict=True) for page in tiff.pages)
     if next_page or any(sum(strip) > len(content) for each in strips for strip in each):
         raise ValueError("it is truncated")

@@ -138,6 +138,7 @@ def _upright(frame: av.VideoFrame, size: _Size) -> Tensor:
     a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5] if matrix else (1, 0, 0, 0, 1)
     transpose = abs(b) > abs(a)
     components = frame.format.components
+    pixels: np.ndarray
     if len(components) == 1 and components[0].bits > 8 and not frame.format.is_bayer:
         pixels = frame.to_ndarray(format="gray16le")[..., None] / np.float32(65535)
     else:

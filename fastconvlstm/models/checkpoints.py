@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from fastconvlstm.data.files import DataError, check_file
+from fastconvlstm.data.files import DataError, check_file, check_sums
 from fastconvlstm.models.events import EventModel
 from fastconvlstm.models.interactions import InteractionModel
 
@@ -36,18 +36,6 @@ def checkpoint_of(model: Model) -> dict[str, Any]:
         "config": json.loads(json.dumps(model.config, default=lambda number: number.item())),
         "weights": model.state_dict(),
     }
-
-
-def check_sums(path: Path) -> None:
-    """Refuses a file of `torch.save` that fails its own checksums, which `torch.load` ignores."""
-    try:
-        with zipfile.ZipFile(path) as archive:
-            # They are all zero after `torch.serialization.set_crc32_options(False)`.
-            damaged = any(part.CRC for part in archive.infolist()) and archive.testzip()
-    except Exception as error:  # which kind depends on where the file is broken
-        raise DataError(f"{path}: the file is damaged: {error}") from None
-    if damaged:
-        raise DataError(f"{path}: the file is damaged: {damaged} does not match its checksum")
 
 
 def read_checkpoint(path: str | os.PathLike[str]) -> dict[str, Any]:

@@ -102,6 +102,12 @@ def test_clips_of_one_source_stay_on_one_side(tmp_path, name):
     assert not {sources[clip.path] for clip in training} & {sources[clip.path] for clip in test}
 
 
+def test_a_video_stays_with_the_folder_of_its_frames(tmp_path):
+    touch(tmp_path, *(f"hug/{number}{end}" for number in range(4) for end in (".mp4", "/1.jpg")))
+    video, frames = split_clips(find_clips(tmp_path), seed=0)[1]
+    assert video.path.stem == frames.path.stem
+
+
 def test_the_only_source_of_a_class_is_divided_with_a_warning(tmp_path):
     touch(tmp_path, *(f"hug/hug_clip{cut}.mp4" for cut in range(4)), "wave/1.mp4", "wave/2.mp4")
     with pytest.warns(DataWarning, match="hug is the only source of its class"):
