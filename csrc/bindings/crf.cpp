@@ -1,253 +1,326 @@
-// Checks the arrays of a tree-CRF call and runs the active target's kernel on them.
+// Reads the tensors of a tree-CRF call and runs its query.
 //
-// Every function takes problem.py's Problem, fills the tensors after it, and returns False if a
-// parent, a count or a label is out of range.
+// Every function takes problem.py's Problem and fills the tensors after it. It returns the route
+// that it took, or None if the parents form a cycle or an index is out of range.
 #include <algorithm>
-#include <numeric>
 
-#include "runtime/targets.h"
-#include "target_list.h"
-#include "bindings/dense_tensors.h"
-#include "crf/planner.h"
+#include "bindings/tensors.h"
+#include "crf/queries.h"
 
 namespace py = pybind11;
 
 namespace fcl {
-
-#define FCL_DECLARE(target)                              \
-  namespace target::crf {                                \
-  extern const tree_crf::Kernels<float> kFloatKernels;   \
-  extern const tree_crf::Kernels<double> kDoubleKernels; \
-  }
-FCL_FOR_EACH_TARGET(FCL_DECLARE)
-#undef FCL_DECLARE
-
 namespace tree_crf {
 namespace {
 
-template <class T>
-const Kernels<T>& active_kernels() {
-#define FCL_PAIR(target) {&target::crf::kFloatKernels, &target::crf::kDoubleKernels},
-  static constexpr std::pair<const Kernels<float>*, const Kernels<double>*> kernels[] = {
-      FCL_FOR_EACH_TARGET(FCL_PAIR)};
-#undef FCL_PAIR
-  return *std::get<const Kernels<T>*>(kernels[active_target()]);
+// Stands in for `Tensors` to tell whether dtypes, shapes and devices are right, without copying.
+class Fit {
+ public:
+  template <class T>
+  T* optional_dense(py::handle tensor, const char* name, Tensors::Sizes sizes,
+                    int optional_axes = 0) {
+    if (tensor.is_none()) return nullptr;
+    const DLTensor found = describe(tensor, name);
+    const int skipped = int(sizes.size()) - found.ndim;
+    fits &= holds(found, kTypeOf<std::remove_const_t<T>>) && found.device.device_type == kDLCPU &&
+            found.data && skipped >= 0 && skipped <= optional_axes &&
+            std::equal(sizes.begin() + skipped, sizes.end(), found.shape);
+    return static_cast<T*>(found.data);
+  }
+
+  template <class T>
+  T* dense(py::handle tensor, const char* name, Tensors::Sizes sizes, int optional_axes = 0) {
+    fits &= !tensor.is_none();
+    return optional_dense<T>(tensor, name, sizes, optional_axes);
+  }
+
+  bool fits = true;
+};
+
+void require(bool holds, const char* name, const char* expected) {
+  if (!holds) refuse(name, expected, "a tensor");
 }
 
-// A float holds this exactly.
-constexpr Index kMostThreads = 4096;
+// The tensors stay alive, since `fields` holds them.
+template <class T, class Reader>
+Problem<T> read_problem(py::handle fields, Reader& reader) {
+  const py::object emissions = fields.attr("emissions"), transitions = fields.attr("transitions");
+  const py::object start = fields.attr("start"), parents = fields.attr("parents");
+  const py::object edge_types = fields.attr("edge_types");
+  const auto flags = [&](const char* name, Tensors::Sizes sizes) {
+    return reader.template optional_dense<const std::uint8_t>(fields.attr(name), name, sizes);
+  };
+  const auto indices = [&](const char* name, Tensors::Sizes sizes, int optional_axes = 0) {
+    return reader.template optional_dense<const Index>(fields.attr(name), name, sizes,
+                                                       optional_axes);
+  };
+  const auto size_along = [&](int axis) {
+    return at_least(1, size_of(emissions, axis, "emissions"), "emissions");
+  };
 
+  Problem<T> problem{};
+  auto& [structure, scores, allowed, gold] = problem;
+  const Index batch = structure.batch = size_along(0), nodes = structure.nodes = size_along(1);
+  const Index size = structure.label_count = size_along(2);
+  scores.emissions = reader.template dense<const T>(emissions, "emissions", {batch, nodes, size});
+  if (edge_types.is_none()) {
+    scores.transitions =
+        reader.template dense<const T>(transitions, "transitions", {batch, nodes, size, size}, 2);
+    const int leading_axes = std::clamp(rank_of(transitions, "transitions") - 2, 0, 2);
+    structure.tables = Tables(leading_axes);
+    structure.table_count = (leading_axes > 0 ? nodes : 1) * (leading_axes > 1 ? batch : 1);
+  } else {
+    structure.tables = Tables::kByType;
+    structure.table_count = at_least(1, size_of(transitions, 0, "transitions"), "transitions");
+    scores.transitions = reader.template dense<const T>(transitions, "transitions",
+                                                        {structure.table_count, size, size});
+    structure.edge_types = indices("edge_types", {batch, nodes}, 1);
+    structure.own_types = rank_of(edge_types, "edge_types") == 2;
+  }
+  scores.start = reader.template optional_dense<const T>(start, "start", {nodes, size}, 1);
+  scores.end = reader.template optional_dense<const T>(fields.attr("end"), "end", {size});
+  structure.start_per_node = rank_of(start, "start") == 2;
+  structure.own_trees = rank_of(parents, "parents") == 2;
+  structure.reverse = fields.attr("reverse").cast<bool>();
+  structure.parents = indices("parents", {batch, nodes}, 1);
+  structure.mask = flags("mask", {batch, nodes});
+  structure.num_labels = indices("num_labels", {nodes});
+  allowed = {flags("allowed", {size, size}), flags("allowed_start", {size}),
+             flags("allowed_end", {size})};
+  gold = {indices("labels", {batch, nodes}), flags("label_sets", {batch, nodes, size})};
+
+  require(!structure.parents || !(scores.end || structure.reverse), "parents", "None in a chain");
+  require(structure.parents || !structure.start_per_node, "start", "one axis in a chain");
+  require(scores.start || !allowed.start, "allowed_start", "None without start");
+  require(scores.end || !allowed.end, "allowed_end", "None without end");
+  require(!gold.labels || !gold.sets, "label_sets", "None beside labels");
+  return problem;
+}
+
+// One call's tensors.
 template <class T>
-class Request : public DenseTensors {
+class Request {
  public:
   using Scalar = T;
 
-  explicit Request(const py::tuple& problem) {
-    const py::object emissions = problem[0], transitions = problem[1], start = problem[2];
-    const py::object parents = problem[3];
-    const Index batch = structure.batch = size_of(emissions, 0);
-    const Index nodes = structure.nodes = size_of(emissions, 1);
-    const Index size = structure.label_count = size_of(emissions, 2);
-    scores_.emissions = like_emissions<const T>(emissions, "emissions");
-    scores_.transitions = data<const T>(transitions, "transitions", {batch, nodes, size, size}, 2);
-    scores_.start = optional_data<const T>(start, "start", {nodes, size}, 1);
-    structure.tables = Tables(std::clamp(rank(transitions) - 2, 0, 2));
-    structure.start_per_node = rank(start) == 2;
-    structure.own_trees = rank(parents) == 2;
-    structure.parents = data<const Index>(parents, "parents", {batch, nodes}, 1);
-    structure.mask = optional_data<const std::uint8_t>(problem[4], "mask", {batch, nodes});
-    structure.num_labels = optional_data<const Index>(problem[5], "num_labels", {nodes});
-    structure.labels = optional_data<const Index>(problem[6], "labels", {batch, nodes});
-  }
+  explicit Request(py::handle fields) : problem_(read_problem<T>(fields, tensors)) {}
 
   template <class Value>
   Value* like_emissions(py::handle tensor, const char* name) {
-    return data<Value>(tensor, name, {structure.batch, structure.nodes, structure.label_count});
+    return tensors.dense<Value>(tensor, name, {batch(), nodes(), size()});
   }
 
-  // Returns an array that a kernel will fill.
   template <class Value>
-  Value* output(Value* array, py::handle tensor) const {
-    Index size = sizeof(Value);
-    for (int axis = 0; array && axis < rank(tensor); ++axis) size *= size_of(tensor, axis);
-    if (array) advise_huge_pages(array, size);
-    return array;
+  Values<Value> values(py::handle tensor, const char* name, bool mean) {
+    return {tensors.dense<Value>(tensor, name, {batch()}, 1), rank_of(tensor, name) == 0, mean};
   }
 
-  Scores<T> gradients(const py::tuple& arrays) {
-    const Index batch = structure.batch, nodes = structure.nodes, size = structure.label_count;
-    const py::object emissions = arrays[0], transitions = arrays[1], start = arrays[2];
-    const Sizes tables[] = {{size, size}, {nodes, size, size}, {batch, nodes, size, size}};
-    const Sizes starts[] = {{size}, {nodes, size}};
-    return {output(like_emissions<T>(emissions, "emissions"), emissions),
-            output(optional_data<T>(transitions, "transitions", tables[int(structure.tables)]),
-                   transitions),
-            optional_data<T>(start, "start", starts[structure.start_per_node])};
+  // The labellings of a query that gives several for each sample.
+  Index* labellings(py::handle tensor, Index count) {
+    return tensors.dense<Index>(tensor, "labels", {batch(), count, nodes()});
   }
 
-  // Calls body(kernels, call) without the GIL, if all arrays fit and a shared tree is valid.
-  template <class Body>
-  bool run(Index threads, const Body& body) const {
-    check();
-    const py::gil_scoped_release release;
-    const Kernels<T>& kernels = active_kernels<T>();
-    Workspace workspace;
-    const std::optional<Plan> plan =
-        make_plan(structure, kernels.lanes, sizeof(T), std::min(threads, kMostThreads), workspace);
-    return plan && body(kernels, Call<T>{structure, scores_, *plan, workspace});
+  Saved<T> to_save(py::handle tensor) {
+    const Index size = size_of(tensor, 0, "saved");
+    return {tensors.optional_dense<T>(tensor, "saved", {size}), size};
   }
 
-  Structure structure{};
+  Saved<const T> saved(py::handle tensor) {
+    const Index size = size_of(tensor, 0, "saved");
+    return {tensors.dense<const T>(tensor, "saved", {size}), size};
+  }
+
+  Scores<T> gradients(py::handle fields) {
+    const Structure& structure = problem_.structure;
+    const auto read = [&](const char* name, Tensors::Sizes sizes) {
+      return tensors.optional_dense<T>(fields.attr(name), name, sizes);
+    };
+    return {like_emissions<T>(fields.attr("emissions"), "emissions"),
+            structure.tables == Tables::kShared ? read("transitions", {size(), size()})
+            : structure.tables == Tables::kPerSample
+                ? read("transitions", {batch(), nodes(), size(), size()})
+                : read("transitions", {structure.table_count, size(), size()}),
+            structure.start_per_node ? read("start", {nodes(), size()}) : read("start", {size()}),
+            read("end", {size()})};
+  }
+
+  // Calls a member of Queries, without the GIL.
+  template <class Query, class... Arguments>
+  py::object run(Index threads, Query query, Arguments... arguments) const {
+    Route route;
+    {
+      const py::gil_scoped_release release;
+      Queries<T> queries(problem_, threads);
+      if ((queries.*query)(arguments...)) {
+        route = queries.route();
+      } else {
+        route.threads = 0;
+      }
+    }
+    return route.threads ? py::cast(route) : py::none();
+  }
+
+  Index batch() const { return problem_.structure.batch; }
+  Index nodes() const { return problem_.structure.nodes; }
+  Index size() const { return problem_.structure.label_count; }
+
+  Tensors tensors;
 
  private:
-  Scores<const T> scores_{};
+  const Problem<T> problem_;
 };
 
+bool holds_doubles(py::handle problem) {
+  return holds(describe(problem.attr("emissions"), "emissions"), kTypeOf<double>);
+}
+
+bool accepts(py::handle problem) {
+  Fit fit;
+  holds_doubles(problem) ? void(read_problem<double>(problem, fit))
+                         : void(read_problem<float>(problem, fit));
+  return fit.fits;
+}
+
+// Calls body(request, a value of the scores' type).
 template <class Body>
-bool with_request(const py::tuple& problem, const Body& body) {
-  if (describe(problem[0], "emissions").holds(kTypeOf<double>)) {
-    return body(Request<double>(problem));
-  }
-  return body(Request<float>(problem));
+py::object with_request(py::handle problem, const Body& body) {
+  if (holds_doubles(problem)) return body(Request<double>(problem), double{});
+  return body(Request<float>(problem), float{});
 }
 
-// The parts of Saved, and then the count of threads, since the planes' order depends on the plan.
-template <class T>
-class SavedArray {
- public:
-  template <class Request>
-  SavedArray(Request& request, py::handle tensor, Index planes)
-      : planes_(planes), size_(size_of(tensor, 0)) {
-    if constexpr (std::is_const_v<T>) {
-      data_ = request.template data<T>(tensor, "saved", {size_});
-    } else {
-      data_ = request.output(request.template optional_data<T>(tensor, "saved", {size_}), tensor);
-    }
-  }
-
-  Index threads() const {
-    const double count = data_ ? data_[size_ - 1] : 1;
-    return count >= 1 ? Index(std::min<double>(count, kMostThreads)) : 1;
-  }
-
-  template <class Call>
-  Saved<T> parts(const Call& call, [[maybe_unused]] Index threads = 0) const {
-    if (!data_) return {};
-    const Index batch = call.structure.batch;
-    const Index size = planes_ * call.structure.nodes * call.plan.rows * call.plan.row_size;
-    if (size_ != size + batch + 2) {
-      throw py::value_error("saved: expected " + std::to_string(size + batch + 2) +
-                            " values, got " + std::to_string(size_));
-    }
-    if constexpr (!std::is_const_v<T>) data_[size_ - 1] = T(threads);
-    return {data_, data_ + size, data_ + size + batch};
-  }
-
- private:
-  const Index planes_, size_;
-  T* data_;
-};
-
-bool accepts(const py::tuple& problem) {
-  return with_request(problem, [](auto request) { return request.all_fit(); });
-}
-
-// One value per sample, or a scalar for their sum or mean.
-template <class T, class Request>
-T* view_values(Request& request, py::handle tensor, const char* name) {
-  return request.template data<T>(tensor, name, {request.structure.batch}, 1);
-}
-
-bool forward(const py::tuple& problem, py::handle values, py::handle saved, bool mean,
-             Index threads) {
-  return with_request(problem, [&](auto request) {
-    using T = typename decltype(request)::Scalar;
-    T* results = view_values<T>(request, values, "values");
-    const bool reduce = rank(values) == 0;
-    const SavedArray<T> kept(request, saved, kValuePlanes);
-    return request.run(threads, [&](const Kernels<T>& kernels, const Call<T>& call) {
-      const Index batch = call.structure.batch;
-      T* by_sample = reduce ? allocate<T>(call.workspace, batch) : results;
-      if (!kernels.forward(call, by_sample, kept.parts(call, threads))) return false;
-      if (reduce) {
-        *results = T(std::accumulate(by_sample, by_sample + batch, 0.0) / (mean ? batch : 1));
-      }
-      return true;
-    });
+py::object forward(py::handle problem, py::handle values, py::handle saved, bool mean,
+                   Index threads) {
+  return with_request(problem, [&](auto request, auto scalar) {
+    using T = decltype(scalar);
+    return request.run(threads, &Queries<T>::forward,
+                       request.template values<T>(values, "values", mean), request.to_save(saved));
   });
 }
 
-bool backward(const py::tuple& problem, py::handle saved, py::handle grad_values, bool mean,
-              const py::tuple& gradients) {
-  return with_request(problem, [&](auto request) {
-    using T = typename decltype(request)::Scalar;
-    const T* incoming = view_values<const T>(request, grad_values, "grad_values");
-    const bool reduced = rank(grad_values) == 0;
-    const SavedArray<const T> kept(request, saved, kValuePlanes);
-    const Scores<T> results = request.gradients(gradients);
-    return request.run(kept.threads(), [&](const Kernels<T>& kernels, const Call<T>& call) {
-      if (reduced) {
-        const Index batch = call.structure.batch;
-        T* by_sample = allocate<T>(call.workspace, batch);
-        std::fill_n(by_sample, batch, *incoming / T(mean ? batch : 1));
-        incoming = by_sample;
-      }
-      return kernels.backward(call, kept.parts(call), incoming, results);
-    });
+py::object backward(py::handle problem, py::handle saved, py::handle grad, bool mean,
+                    py::handle gradients) {
+  return with_request(problem, [&](auto request, auto scalar) {
+    using T = decltype(scalar);
+    return request.run(1, &Queries<T>::backward, request.saved(saved),
+                       request.template values<const T>(grad, "grad", mean),
+                       request.gradients(gradients));
   });
 }
 
-bool marginals(const py::tuple& problem, py::handle result, py::handle saved, Index threads) {
-  return with_request(problem, [&](auto request) {
-    using T = typename decltype(request)::Scalar;
-    T* found = request.output(request.template like_emissions<T>(result, "result"), result);
-    const SavedArray<T> kept(request, saved, kMarginalPlanes);
-    return request.run(threads, [&](const Kernels<T>& kernels, const Call<T>& call) {
-      return kernels.marginals(call, found, kept.parts(call, threads));
-    });
+py::object marginals(py::handle problem, py::handle result, py::handle saved, Index threads) {
+  return with_request(problem, [&](auto request, auto scalar) {
+    using T = decltype(scalar);
+    return request.run(threads, &Queries<T>::marginals,
+                       request.template like_emissions<T>(result, "result"),
+                       request.to_save(saved));
   });
 }
 
-bool marginals_backward(const py::tuple& problem, py::handle saved, py::handle grad_marginals,
-                        const py::tuple& gradients) {
-  return with_request(problem, [&](auto request) {
-    using T = typename decltype(request)::Scalar;
-    const T* incoming = request.template like_emissions<const T>(grad_marginals, "grad_marginals");
-    const SavedArray<const T> kept(request, saved, kMarginalPlanes);
-    const Scores<T> results = request.gradients(gradients);
-    return request.run(kept.threads(), [&](const Kernels<T>& kernels, const Call<T>& call) {
-      return kernels.marginals_backward(call, kept.parts(call), incoming, results);
-    });
+py::object marginals_backward(py::handle problem, py::handle saved, py::handle grad,
+                              py::handle gradients) {
+  return with_request(problem, [&](auto request, auto scalar) {
+    using T = decltype(scalar);
+    return request.run(1, &Queries<T>::marginals_backward, request.saved(saved),
+                       request.template like_emissions<const T>(grad, "grad"),
+                       request.gradients(gradients));
   });
 }
 
-bool decode(const py::tuple& problem, py::handle result, Index threads) {
-  return with_request(problem, [&](auto request) {
-    const Index batch = request.structure.batch, nodes = request.structure.nodes;
-    Index* found =
-        request.output(request.template data<Index>(result, "result", {batch, nodes}), result);
-    return request.run(threads, [&](const auto& kernels, const auto& call) {
-      return kernels.decode(call, found);
-    });
+py::object entropy(py::handle problem, py::handle result, py::handle saved, Index threads) {
+  return with_request(problem, [&](auto request, auto scalar) {
+    using T = decltype(scalar);
+    return request.run(threads, &Queries<T>::entropy,
+                       request.tensors.template dense<T>(result, "result", {request.batch()}),
+                       request.to_save(saved));
   });
+}
+
+py::object entropy_backward(py::handle problem, py::handle saved, py::handle grad,
+                            py::handle gradients) {
+  return with_request(problem, [&](auto request, auto scalar) {
+    using T = decltype(scalar);
+    return request.run(1, &Queries<T>::entropy_backward, request.saved(saved),
+                       request.tensors.template dense<const T>(grad, "grad", {request.batch()}),
+                       request.gradients(gradients));
+  });
+}
+
+py::object pair_marginals(py::handle problem, py::handle result, Index threads) {
+  return with_request(problem, [&](auto request, auto scalar) {
+    using T = decltype(scalar);
+    const Tensors::Sizes sizes{request.batch(), request.nodes(), request.size(), request.size()};
+    return request.run(threads, &Queries<T>::pair_marginals,
+                       request.tensors.template dense<T>(result, "result", sizes));
+  });
+}
+
+py::object decode(py::handle problem, py::handle labels, Index threads) {
+  return with_request(problem, [&](auto request, auto scalar) {
+    const Tensors::Sizes sizes{request.batch(), request.nodes()};
+    return request.run(threads, &Queries<decltype(scalar)>::decode,
+                       request.tensors.template dense<Index>(labels, "labels", sizes));
+  });
+}
+
+py::object topk(py::handle problem, py::handle scores, py::handle labels, Index threads) {
+  return with_request(problem, [&](auto request, auto scalar) {
+    using T = decltype(scalar);
+    const Index k = at_least(1, size_of(scores, 1, "scores"), "k");
+    return request.run(threads, &Queries<T>::topk, k,
+                       request.tensors.template dense<T>(scores, "scores", {request.batch(), k}),
+                       request.labellings(labels, k));
+  });
+}
+
+py::object sample(py::handle problem, py::handle noise, py::handle labels, Index threads) {
+  return with_request(problem, [&](auto request, auto scalar) {
+    using T = decltype(scalar);
+    const Index draws = at_least(1, size_of(noise, 1, "noise"), "num_samples");
+    const Tensors::Sizes sizes{request.batch(), draws, request.nodes()};
+    return request.run(threads, &Queries<T>::sample,
+                       request.tensors.template dense<const T>(noise, "noise", sizes), draws,
+                       request.labellings(labels, draws));
+  });
+}
+
+const char* algorithm_name(const Route& route) {
+  constexpr const char* names[] = {"labels in lanes", "samples in lanes", "binary", "chain"};
+  return names[int(route.algorithm)];
 }
 
 }  // namespace
 }  // namespace tree_crf
 
 void bind_tree_crf(py::module_ module) {
-  const auto& most = tree_crf::kMostLabelsForSamplesInLanes;
-  module.attr("MOST_LABELS_FOR_SAMPLES_IN_LANES") = py::make_tuple(most[0], most[1], most[2]);
-  module.attr("VALUE_PLANES") = tree_crf::kValuePlanes;
-  module.attr("MARGINAL_PLANES") = tree_crf::kMarginalPlanes;
-  module.def("vector_bytes",
-             [] { return tree_crf::active_kernels<float>().lanes * sizeof(float); });
-  module.def("accepts", tree_crf::accepts);
-  module.def("forward", tree_crf::forward);
-  module.def("backward", tree_crf::backward);
-  module.def("marginals", tree_crf::marginals);
-  module.def("marginals_backward", tree_crf::marginals_backward);
-  module.def("decode", tree_crf::decode);
+  using namespace tree_crf;
+  using namespace py::literals;
+  py::list most_labels;
+  for (const Index most : kMostLabelsForSamplesInLanes) most_labels.append(most);
+  module.attr("MOST_LABELS_FOR_SAMPLES_IN_LANES") = py::tuple(most_labels);
+  module.attr("WIDEST_VECTOR_BYTES") = kWidestVectorBytes;
+  module.attr("VALUE_PLANES") = kValuePlanes;
+  module.attr("MARGINAL_PLANES") = kMarginalPlanes;
+  module.attr("SAVED_PER_SAMPLE") = kSavedPerSample;
+  module.attr("SAVED_NOTES") = kSavedNotes;
+  py::class_<Route>(module, "Route", py::module_local())
+      .def_property_readonly("algorithm", algorithm_name)
+      .def_readonly("threads", &Route::threads)
+      .def_readonly("sparse_edges", &Route::sparse_edges)
+      .def_readonly("redone_edges", &Route::redone_edges)
+      .def_readonly("unknown_nodes", &Route::unknown_nodes)
+      .def_readonly("binary_gave_up", &Route::binary_gave_up);
+  module.def("accepts", accepts, "problem"_a);
+  module.def("forward", forward, "problem"_a, "values"_a, "saved"_a, "mean"_a, "threads"_a);
+  module.def("backward", backward, "problem"_a, "saved"_a, "grad"_a, "mean"_a, "gradients"_a);
+  module.def("marginals", marginals, "problem"_a, "result"_a, "saved"_a, "threads"_a);
+  module.def("marginals_backward", marginals_backward, "problem"_a, "saved"_a, "grad"_a,
+             "gradients"_a);
+  module.def("entropy", entropy, "problem"_a, "result"_a, "saved"_a, "threads"_a);
+  module.def("entropy_backward", entropy_backward, "problem"_a, "saved"_a, "grad"_a, "gradients"_a);
+  module.def("pair_marginals", pair_marginals, "problem"_a, "result"_a, "threads"_a);
+  module.def("decode", decode, "problem"_a, "labels"_a, "threads"_a);
+  module.def("topk", topk, "problem"_a, "scores"_a, "labels"_a, "threads"_a);
+  module.def("sample", sample, "problem"_a, "noise"_a, "labels"_a, "threads"_a);
 }
 
 }  // namespace fcl

@@ -5,8 +5,6 @@
 
 namespace fcl::tree_crf {
 
-constexpr std::uint64_t kChildrenPerRecentring = 8;
-
 struct Order::Vertex {
   Index parent;
   Index children;
@@ -96,7 +94,9 @@ void Order::link_steps(Index count) {
   }
 }
 
-// The edges above the small subtrees stay in the trunk, so that no two jobs write to one node.
+// A subtree is small if it is at most a quarter of a job's share, so that the loads can be
+// balanced. The edges above the small subtrees stay in the trunk, so that no two jobs write to one
+// node.
 const Index* Order::split_by_subtree(Index jobs, Workspace& workspace) {
   const Index nodes = structure_.nodes, trunk = jobs;
   std::vector<Index> sizes(nodes, 1), owners(nodes), loads(jobs + 1);

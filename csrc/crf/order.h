@@ -2,8 +2,24 @@
 #pragma once
 
 #include "crf/problem.h"
+#include "runtime/workspace.h"
 
 namespace fcl::tree_crf {
+
+// A node adds up its children's messages, and is shifted back to zero after this many. Eight
+// exponents below 2^21 add up exactly in a float.
+constexpr std::uint64_t kChildrenPerRecentring = 8;
+
+// A visit to a node: in all the rows of a block, or where samples have their own trees, in one.
+// Children come before their parents.
+struct Step {
+  Index node, parent;
+  Index above;       // The position of the parent's step. Like `parent`, it is -1 for a root.
+  Index wave;        // 0 for leaves. No step of a wave waits for another, so they can go together.
+  std::int32_t row;  // The first that it visits, counted within the block.
+  bool first_child;  // Is its message the first to reach its parent?
+  bool recentres;    // Is the parent shifted back to zero after its message?
+};
 
 // Room for the steps of up to `samples` trees at a time. Nothing is inline, since kernels use it.
 class Order {

@@ -1,83 +1,102 @@
-// What the binding hands to the tree-CRF kernels. All arrays are dense.
+// A batch of tree CRFs, as the binding hands it over. All arrays are dense; absent ones are null.
+// ops/crf/problem.py gives the meaning of each.
 #pragma once
 
-#include "runtime/workspace.h"
+#include "runtime/view.h"
+
+// For the few functions that kernels share with code that is compiled once. An inline function that
+// is not inlined could be linked in its AVX-512 form and then run on any machine.
+#define FCL_SHARED inline __attribute__((always_inline))
 
 namespace fcl::tree_crf {
 
 constexpr Index kUnknownLabel = -100;
 
-enum class Tables { kShared, kPerEdge, kPerSample };
+// Which edges have a table of transition scores in common.
+enum class Tables { kShared, kPerEdge, kPerSample, kByType };
 
-// Everything but the scores. Absent arrays are null.
+// Everything but the scores and the gold labels.
 struct Structure {
-  Index batch, nodes, label_count;
+  Index batch, nodes, label_count, table_count;
   Tables tables;
-  bool own_trees;  // Has each sample a tree of its own?
+  bool own_trees, own_types;  // Do `parents` and `edge_types` have a batch axis?
   bool start_per_node;
-  const Index* parents;      // ([batch,] nodes)
+  bool is_chain;  // A node's parent is the present node before it, or after it if `reverse`.
+  bool reverse;
+  const Index* parents;      // ([batch,] nodes). A chain has none until `simplify` adds them.
   const std::uint8_t* mask;  // (batch, nodes)
   const Index* num_labels;   // (nodes)
-  const Index* labels;       // (batch, nodes)
+  const Index* edge_types;   // ([batch,] nodes)
 };
 
 // The scores, or their gradients.
 template <class T>
 struct Scores {
   T* emissions;    // (batch, nodes, labels)
-  T* transitions;  // ([[batch,] nodes,] labels, labels)
+  T* transitions;  // (table_count, parent's labels, child's labels)
   T* start;        // ([nodes,] labels)
+  T* end;          // (labels), only in a chain
 };
 
-// A row holds one node's scores in whole vectors: for one sample with the labels in the lanes, or
-// for a vector's worth of samples with a vector per label. A step visits a node in all the rows of
-// a block, or where samples have their own trees, in one. Children come before their parents.
-struct Step {
-  Index node, parent;
-  Index above;       // The position of the parent's step. Like `parent`, it is -1 for a root.
-  Index wave;        // 0 for leaves. No step of a wave waits for another, so they can go together.
-  std::int32_t row;  // The first that it visits, counted within the block.
-  bool first_child;  // Is it the first that the upward pass sends to its parent?
-  bool recentres;    // Every few children do, or their messages would add up far from zero.
+// Where one of these is false, the score counts as -inf.
+struct Constraints {
+  const std::uint8_t *pairs, *start, *end;
 };
 
-// Each job takes an equal run of blocks of rows. If there are `cuts`, all rows form one block, and
-// job j takes the subtrees at positions cuts[j] to cuts[j + 1]. The trunk comes after the last.
-struct Plan {
-  bool samples_in_lanes;
-  Index rows, row_size, block_rows, block_count, jobs;
-  const Step* steps;       // Null if samples have their own trees, which the jobs put in order.
-  const Index* positions;  // Of each node's step.
-  const Index* cuts;
+// A loss has its gold labels in one of two forms.
+struct GoldLabels {
+  const Index* labels;       // (batch, nodes)
+  const std::uint8_t* sets;  // (batch, nodes, labels)
 };
 
 template <class T>
-struct Call {
+struct Problem {
   Structure structure;
   Scores<const T> scores;
-  Plan plan;
-  Workspace& workspace;
+  Constraints allowed;
+  GoldLabels gold;
 };
 
-// What a call leaves for its backward pass. A plane has nodes x rows x row_size values.
-template <class T>
-struct Saved {
-  T* planes;     // Null if nothing is kept.
-  T* values;     // One per sample.
-  T* is_binary;  // Did the shortcut for two labels fill the planes?
-};
-constexpr Index kValuePlanes = 2, kMarginalPlanes = 3;
+// The table of the edge from a node to its parent.
+FCL_SHARED Index table_index(const Structure& structure, Index sample, Index node) {
+  if (structure.tables == Tables::kShared) return 0;
+  const bool by_sample = structure.tables == Tables::kPerSample || structure.own_types;
+  const Index edge = by_sample ? sample * structure.nodes + node : node;
+  return structure.edge_types ? structure.edge_types[edge] : edge;
+}
 
-// Each returns false if a tree or a label is not valid.
+FCL_SHARED Index table_size(const Structure& structure) {
+  return structure.label_count * structure.label_count;
+}
+
+// How many labels a node may take.
+FCL_SHARED Index count_of_labels(const Structure& structure, Index node) {
+  return structure.num_labels ? structure.num_labels[node] : structure.label_count;
+}
+
+FCL_SHARED bool is_present(const Structure& structure, Index sample, Index node) {
+  return !structure.mask || structure.mask[sample * structure.nodes + node];
+}
+
+// The parent of a present node in a valid tree, or -1 if it has none or that one is absent.
+FCL_SHARED Index present_parent(const Structure& structure, Index sample, Index node) {
+  const Index parent =
+      structure.parents[(structure.own_trees ? sample * structure.nodes : 0) + node];
+  return parent >= 0 && is_present(structure, sample, parent) ? parent : -1;
+}
+
+// The node of a chain that gets the end scores, or -1 if all are absent.
+FCL_SHARED Index leaf_of_chain(const Structure& structure, Index sample) {
+  for (Index skipped = 0; skipped < structure.nodes; ++skipped) {
+    const Index node = structure.reverse ? skipped : structure.nodes - 1 - skipped;
+    if (is_present(structure, sample, node)) return node;
+  }
+  return -1;
+}
+
 template <class T>
-struct Kernels {
-  Index lanes;
-  bool (*forward)(const Call<T>&, T* values, Saved<T>);
-  bool (*backward)(const Call<T>&, Saved<const T>, const T* grad_values, Scores<T> gradients);
-  bool (*marginals)(const Call<T>&, T* marginals, Saved<T>);
-  bool (*marginals_backward)(const Call<T>&, Saved<const T>, const T* grad_marginals,
-                             Scores<T> gradients);
-  bool (*decode)(const Call<T>&, Index* labels);
-};
+FCL_SHARED T* start_of(const Structure& structure, T* start, Index node) {
+  return start + (structure.start_per_node ? node * structure.label_count : 0);
+}
 
 }  // namespace fcl::tree_crf

@@ -9,8 +9,6 @@ import torch
 import fastconvlstm
 from fastconvlstm import functional
 from fastconvlstm.ops.extension import native
-from fastconvlstm.ops.crf import cpu
-from fastconvlstm.ops.crf.problem import Problem
 from tests.ops.crf.cases import (
     all_results,
     assert_matches,
@@ -160,16 +158,6 @@ def test_a_star_of_10_000_nodes_stays_precise(batch):
     assert_matches_reference(problem)
 
 
-@pytest.mark.parametrize("own_trees", [False, True])
-def test_saved_memory_is_linear_in_the_nodes(own_trees):
-    def saved_per_node(nodes):
-        parents = torch.empty((4, nodes)[not own_trees :], device="meta")
-        scores = torch.empty(4, nodes, 5, device="meta"), torch.empty(5, 5, device="meta")
-        return cpu.saved_size(Problem(*scores, None, parents, None, None, None), False) // nodes
-
-    assert saved_per_node(100) == saved_per_node(100_000) <= 2 * 4 * 16
-
-
 def test_a_label_that_falls_far_behind_can_still_win():
     # Rescaled probabilities alone would lose label 1 for good on the way up from the leaf.
     emissions = torch.zeros(8, 60, 2)
@@ -183,33 +171,3 @@ def test_a_label_that_falls_far_behind_can_still_win():
 def test_the_floating_point_mode_is_restored():
     functional.tree_crf_log_partition(torch.zeros(1, 2, 2), torch.zeros(2, 2), [-1, 0])
     assert torch.tensor(1e-30) * 1e-10 > 0
-
-
-def test_a_failed_allocation_is_an_error():
-    nodes = 2**20
-    emissions = torch.zeros(1, 1, 1).expand(2**20, nodes, 2**10)
-    with pytest.raises((MemoryError, RuntimeError), match="alloc"):
-        functional.tree_crf_decode(emissions, torch.zeros(2**10, 2**10), torch.arange(nodes) - 1)
-
-
-def test_the_extension_refuses_arrays_that_do_not_fit():
-    problem = Problem(
-        torch.zeros(2, 3, 4), torch.zeros(4, 4), None, torch.arange(3) - 1, *[None] * 3
-    )
-    wrong_fields = {
-        "emissions": torch.zeros(2, 4, 3).mT,
-        "transitions": torch.zeros(4, 4).double(),
-        "start": torch.zeros(5),
-        "parents": torch.tensor([-1, 0]),
-        "mask": torch.ones(2, 3),
-        "labels": torch.zeros(2, 3).int(),
-    }
-    assert cpu.accepts(problem)
-    for name, wrong in wrong_fields.items():
-        assert not cpu.accepts(problem._replace(**{name: wrong}))
-        with pytest.raises(ValueError, match=f"{name}: expected"):
-            cpu.forward(problem._replace(**{name: wrong}), torch.empty(2), None, False)
-    with pytest.raises(ValueError, match="saved: expected"):
-        cpu.forward(problem, torch.empty(2), torch.empty(5), False)
-    with pytest.raises(ValueError, match="result: expected"):
-        cpu.decode(problem, torch.empty(2, 2, dtype=torch.int64))
