@@ -2,13 +2,14 @@
 
 import contextlib
 import os
+import zipfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from fastconvlstm.data.files import DataError, check_file
+from fastconvlstm.data.files import DataError, check_file, check_sums
 
 # "imagenet" for the published weights, a file of the whole network's weights, or None for random.
 Weights = str | os.PathLike[str] | None
@@ -97,6 +98,8 @@ class _TimmStage(nn.Module):
 def _read(path: str | os.PathLike[str]) -> Mapping[str, Tensor]:
     from timm.models import load_state_dict
 
+    if zipfile.is_zipfile(path):  # As torch saves them. It does not check their sums itself.
+        check_sums(Path(path))
     return load_state_dict(os.fspath(path), weights_only=True)
 
 

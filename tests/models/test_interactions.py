@@ -105,9 +105,10 @@ def test_weights_come_from_a_file_or_are_an_error(tmp_path):
     model = small_model(backbone_weights=tmp_path / "whole.pth")
     assert torch.equal(next(model.backbone.parameters()), weights["conv1.0.weight"])
 
-    del weights["conv1.0.weight"]
+    whole, values = (tmp_path / "whole.pth").read_bytes(), weights.pop("conv1.0.weight").numpy()
+    (tmp_path / "damaged.pth").write_bytes(whole.replace(values.tobytes(), (-values).tobytes()))
     torch.save(weights, tmp_path / "partial.pth")
-    for name in ("partial.pth", "missing.pth"):
+    for name in ("partial.pth", "damaged.pth", "missing.pth"):
         with pytest.raises(DataError, match=name):
             small_model(backbone_weights=tmp_path / name)
 
