@@ -18,7 +18,7 @@ TURN_SECONDS = 0.02
 # A call this long varies little, and gains little from warming up.
 LONG_CALL_SECONDS = 0.2
 # A peer that is this many times slower than another of its kind sits out the remaining rounds.
-BEATEN_RATIO, BEATEN_RATIO_IF_LONG = 2.0, 1.1
+BEATEN_RATIO, BEATEN_RATIO_IF_LONG = 2.0, 1.15
 # Peers whose names start with these compile in their first call, so its time says nothing.
 COMPILING = ("compiled", "numba", "JAX")
 

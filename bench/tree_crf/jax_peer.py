@@ -42,35 +42,35 @@ class Jax:
 
 
 def _by_step(emissions: Array, start: Array) -> Array:
-    """(steps, labels, batch), with `start` added to the first step."""
-    return emissions.transpose(1, 2, 0).at[0].add(start[:, None])
+    """(steps, batch, labels), with `start` added to the first step."""
+    return emissions.swapaxes(0, 1).at[0].add(start)
 
 
 @jax.jit
 def _loss_and_gradients(emissions: Array, table: Array, start: Array, labels: Array) -> Any:
     scores = _by_step(emissions, start)
-    tops = scores.max(1, keepdims=True)
+    tops = scores.max(2, keepdims=True)
     likelihoods, weights = jnp.exp(scores - tops), jnp.exp(table)
 
     def forward(predicted: Array, likelihood: Array) -> Any:
         joint = predicted * likelihood
-        total = joint.sum(0)
-        return weights.T @ (joint / total), (joint / total, total)
+        total = joint.sum(1, keepdims=True)
+        return (joint / total) @ weights, (joint / total, total)
 
     def backward(beta: Array, scaled_likelihood: Array) -> Any:
-        return weights @ (beta * scaled_likelihood), beta
+        return (beta * scaled_likelihood) @ weights.T, beta
 
     ones = jnp.ones_like(likelihoods[0])
     _, (alphas, totals) = lax.scan(forward, ones, likelihoods)
-    scaled = likelihoods / totals[:, None]
+    scaled = likelihoods / totals
     _, betas = lax.scan(backward, ones, scaled, reverse=True)
-    pairs = weights * jnp.einsum("tib,tjb->ij", alphas[:-1], (betas * scaled)[1:])
+    pairs = weights * jnp.einsum("tbi,tbj->ij", alphas[:-1], (betas * scaled)[1:])
 
     size, batch = len(start), len(labels)
     gold_pairs = jnp.zeros_like(table).at[labels[:, :-1], labels[:, 1:]].add(1)
     gold = jnp.take_along_axis(emissions, labels[..., None], 2).sum()
     gold += (gold_pairs * table).sum() + start[labels[:, 0]].sum()
-    errors = ((alphas * betas).transpose(2, 0, 1) - jax.nn.one_hot(labels, size)) / batch
+    errors = ((alphas * betas).swapaxes(0, 1) - jax.nn.one_hot(labels, size)) / batch
     loss = (jnp.log(totals).sum() + tops.sum() - gold) / batch
     return loss, errors, (pairs - gold_pairs) / batch, errors[:, 0].sum(0)
 
@@ -86,7 +86,7 @@ def _decode(emissions: Array, table: Array, start: Array) -> Array:
         labels = (belief + into_next).argmax(0)
         return table[:, labels], labels
 
-    scores = _by_step(emissions, start)
+    scores = _by_step(emissions, start).swapaxes(1, 2)  # The maxima vectorise over the batch.
     zeros = jnp.zeros_like(scores[0])
     _, beliefs = lax.scan(forward, zeros, scores)
     return lax.scan(backward, zeros, beliefs, reverse=True)[1].T

@@ -42,14 +42,16 @@ def _transpose(emissions: Any, start: Any, roots: Any) -> Any:
     scores, shifts = np.empty((nodes, size, batch), np.float32), np.zeros(batch)
     tops = np.empty(batch, np.float32)
     for node in range(nodes):
-        for label in range(size):
-            for sample in range(batch):
+        for sample in range(batch):
+            for label in range(size):
                 scores[node, label, sample] = emissions[sample, node, label]
         for sample in range(batch):
             tops[sample] = scores[node, 0, sample]
+        # With one label at a time, LLVM stores under a mask, which is slow on AMD's processors.
         for label in range(1, size):
             for sample in range(batch):
-                tops[sample] = max(tops[sample], scores[node, label, sample])
+                before, this = scores[node, label - 1, sample], scores[node, label, sample]
+                tops[sample] = max(tops[sample], before, this)
         for label in range(size):
             for sample in range(batch):
                 scores[node, label, sample] -= tops[sample]
@@ -130,8 +132,8 @@ def _expect(beliefs: Any, weights: Any, roots: Any, children: Any, parents: Any,
         for index in range(size * batch):
             flat_beliefs[node, index] *= flat_incoming[index]
     for node in range(nodes):
-        for label in range(size):
-            for sample in range(batch):
+        for sample in range(batch):
+            for label in range(size):
                 out[sample, node, label] = beliefs[node, label, sample]
     return log_partition, pairs
 
