@@ -1,10 +1,11 @@
 """Overrides the Triton back end's choice of route and tile, for tuning and for tests."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from unittest import mock
 
-from fastconvlstm.ops.rnn.triton import plans, tiles
-from fastconvlstm.ops.rnn.triton.plans import Layer, StepPlan
+from fastconvlstm.ops.rnn.triton import plans, routes, tiles
+from fastconvlstm.ops.rnn.triton.plans import Layer
 from fastconvlstm.ops.rnn.triton.tiles import Tile
 
 
@@ -20,17 +21,26 @@ def list_tiles(major: int | None = None) -> list[tuple[str, Tile, bool]]:
     return list(dict.fromkeys(found))
 
 
-def forced_tile(tile: Tile, backward: bool, shares: int = 1) -> AbstractContextManager[object]:
+def forced_tile(tile: Tile, backward: bool, splits: int = 1) -> AbstractContextManager[object]:
     """For one of the passes. The other chooses as usual."""
-    usual, forced_pass = plans.plan_fused, backward
+    usual, forced_pass = plans.choose_tile, backward
 
-    def plan_fused(layer: Layer, backward: bool) -> StepPlan:
-        if backward == forced_pass:
-            return plans.plan_with_tile(layer, tile, shares, backward)
-        return usual(layer, backward)
+    def choose_tile(layer: Layer, stage: int, row_count: int, backward: bool) -> tuple[Tile, int]:
+        is_forced = backward == forced_pass
+        return (tile, splits) if is_forced else usual(layer, stage, row_count, backward)
 
-    return mock.patch.object(plans, "plan_fused", plan_fused)
+    return _overriding(plans, "choose_tile", choose_tile)
 
 
 def forced_route(fused: bool) -> AbstractContextManager[object]:
-    return mock.patch.object(plans, "is_fused", return_value=fused)
+    return _overriding(routes, "find_why_cudnn", lambda *_: None if fused else "forced")
+
+
+@contextmanager
+def _overriding(module: object, name: str, function: object) -> Iterator[None]:
+    with mock.patch.object(module, name, function):
+        routes.choose_route.cache_clear()
+        try:
+            yield
+        finally:
+            routes.choose_route.cache_clear()

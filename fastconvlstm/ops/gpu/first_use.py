@@ -13,6 +13,8 @@ from torch import Tensor
 
 Comparison = Callable[[], Mapping[str, tuple[Tensor, Tensor]]]
 
+CHECKED_DEVICE = "cuda"  # Interpreted and emulated kernels have tests of their own.
+
 _passed: set[tuple[torch.device, Hashable]] = set()
 _thread = threading.local()
 
@@ -45,7 +47,7 @@ def check_once(
 def _can_check(device: torch.device) -> bool:
     """A graph's capture cannot wait for results, so its check is left to a later eager call."""
     return (
-        device.type == "cuda"
+        device.type == CHECKED_DEVICE
         and not getattr(_thread, "is_checking", False)
         and not torch.cuda.is_current_stream_capturing()
     )

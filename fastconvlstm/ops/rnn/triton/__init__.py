@@ -11,9 +11,10 @@ from fastconvlstm.ops.rnn.problem import (
     Results,
     Saved,
 )
-from fastconvlstm.ops.rnn.stepwise import BackwardPass, ForwardPass, allocate_saved
-from fastconvlstm.ops.rnn.triton import plans, single_step
-from fastconvlstm.ops.rnn.triton.routes import LAYOUT, FusedBackward, FusedForward, StepKernels
+from fastconvlstm.ops.rnn.stepwise import allocate_saved
+from fastconvlstm.ops.rnn.triton import self_check
+from fastconvlstm.ops.rnn.triton.call import plan_call
+from fastconvlstm.ops.routes import Route, is_explaining, record
 
 __all__ = ["allocate_saved", "backward", "forward"]
 
@@ -22,15 +23,14 @@ def forward(
     operands: Operands, options: Options, results: Results, saved: Saved | None, cache: Cache
 ) -> None:
     with torch.cuda.device_of(operands.weight_hh):
-        layer = plans.describe_layer(operands, options)
-        kernels = StepKernels(layer, operands, options)
-        if not plans.is_fused(layer, kernels.row_count, backward=False):
-            ForwardPass(operands, options, kernels, LAYOUT).run(results, saved)
-        elif single_step.serves(operands, options) and plans.is_short(layer, kernels.row_count):
-            single_step.forward(operands, kernels, results, saved)
-        else:
-            plan = plans.plan_fused(layer, backward=False)
-            FusedForward(operands, options, kernels, plan).run(results, saved)
+        call = plan_call(operands, options)
+        self_check.check_forward(call, is_training=saved is not None)
+        call.forward(results, saved, cache)
+    if is_explaining():
+        route = call.choose_route(backward=False)
+        record(
+            Route(options.op_name(), "forward", "triton", route.describe(), None, route.why_cudnn)
+        )
 
 
 def backward(
@@ -42,12 +42,11 @@ def backward(
     cache: Cache,
 ) -> None:
     with torch.cuda.device_of(operands.weight_hh):
-        layer = plans.describe_layer(operands, options)
-        kernels = StepKernels(layer, operands, options)
-        if not plans.is_fused(layer, kernels.row_count, backward=True):
-            BackwardPass(operands, options, kernels, LAYOUT).run(saved, incoming, gradients)
-        elif single_step.serves(operands, options) and single_step.serves_backward(layer):
-            single_step.backward(operands, kernels, saved, incoming, gradients)
-        else:
-            plan = plans.plan_fused(layer, backward=True)
-            FusedBackward(operands, options, kernels, plan).run(saved, incoming, gradients)
+        call = plan_call(operands, options)
+        self_check.check_backward(call, incoming, gradients)
+        call.backward(saved, incoming, gradients, cache)
+    if is_explaining():
+        route = call.choose_route(backward=True)
+        record(
+            Route(options.op_name(), "backward", "triton", route.describe(), None, route.why_cudnn)
+        )

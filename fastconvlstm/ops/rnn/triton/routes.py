@@ -1,112 +1,86 @@
-"""The passes of `stepwise.py` with these kernels in them: cuDNN and gates, or fused."""
+"""Chooses how a pass runs. It depends on shapes and the card, and nothing is timed."""
 
-from functools import cached_property
+import functools
+from typing import NamedTuple
 
-import torch
-from torch import Tensor
+from fastconvlstm.ops.gpu.launch import VECTOR, round_up
+from fastconvlstm.ops.rnn.cells import CELLS
+from fastconvlstm.ops.rnn.triton import plans, tiles
+from fastconvlstm.ops.rnn.triton.plans import LONG_SUM_TERMS, PART, Layer, StepPlan
 
-from fastconvlstm.ops.rnn.gate_kernels import BackwardStep, ForwardStep
-from fastconvlstm.ops.rnn.problem import Operands, Options
-from fastconvlstm.ops.rnn.stepwise import BackwardPass, ForwardPass
-from fastconvlstm.ops.rnn.triton import plans
-from fastconvlstm.ops.rnn.triton.launch import VECTOR, Kernel
-from fastconvlstm.ops.rnn.triton.plans import Layer, StepPlan
-from fastconvlstm.ops.rnn.triton.steps import backward_shares, backward_step, forward_step
-from fastconvlstm.ops.rnn.triton.transpose import TritonLayout
-
-LAYOUT = TritonLayout()
-# Rows are numbered in 32 bits, with room for a last tile and a tap's reach. Offsets have 64.
-MAX_ROWS = 2**30
-_PLANAR_POINTERS = ("cell", "h_n", "c_n", "grad_new_hidden", "grad_new_cell", "grad_cell")
+# A GEMM that takes this long at the card's peak, about 20 microseconds, hides cuDNN's launch.
+LONG_STEP_CYCLES = 32768
 
 
-class StepKernels:
-    """Launches the step kernels of one call. Its `forward` and `backward` are `GateKernels`."""
+class Route(NamedTuple):
+    """Each plan is that of one stage."""
 
-    def __init__(self, layer: Layer, operands: Operands, options: Options) -> None:
-        self.state_shape = operands.state_shape(options)
-        batch, _, *map_size = self.state_shape
-        self.layer, self.row_count = layer, batch * layer.pixels
-        if self.row_count > MAX_ROWS:
-            raise ValueError(
-                f"input: expected at most {MAX_ROWS} pixels in a batch of frames on a GPU, "
-                f"got {self.row_count}"
-            )
-        self.sizes = (self.row_count, *map_size, 1, 1)[:4]
-        per_position = operands.cell_parameter is not None and operands.cell_parameter.dim() > 1
-        self.peephole_rows = layer.pixels if per_position else 1
+    gate_plans: tuple[StepPlan, ...]
+    gemm_plans: tuple[StepPlan, ...] = ()  # Empty if cuDNN convolves.
+    is_single_step: bool = False
+    why_cudnn: str | None = None
 
-    def launch(
-        self, kernel: Kernel, plan: StepPlan, tensors: tuple[Tensor | None, ...], *integers: int
-    ) -> None:
-        programs = plan.count_tiles(self.row_count)
-        if kernel is backward_shares:
-            programs *= plan.shares
-        # Whether a step of odd channels starts on a vector would depend on B and on the step.
-        unaligned: tuple[str, ...] = _PLANAR_POINTERS if plan.planar else ("mask",)
-        if plan.hidden_channels % VECTOR:
-            unaligned = kernel.pointers
-        kernel.launch(programs, tensors, (*self.sizes, *integers), plan, unaligned)
-
-    def forward(self, step: ForwardStep, options: Options) -> None:
-        plan = plans.plan_gates(self.layer)
-        self.launch(forward_step, plan, (*step, *(None,) * 5), self.peephole_rows, 0)
-
-    def backward(self, step: BackwardStep, options: Options, shares: int = 1) -> None:
-        plan = plans.plan_gates(self.layer, shares)
-        self.launch(backward_step, plan, (*step, None, None), self.peephole_rows)
-
-
-class FusedForward(ForwardPass):
-    kernels: StepKernels
-
-    def __init__(
-        self, operands: Operands, options: Options, kernels: StepKernels, plan: StepPlan
-    ) -> None:
-        super().__init__(operands, options, kernels, LAYOUT)
-        self.plan = plan
-        self.weight_hh = LAYOUT.pack_weight(operands.weight_hh, self.narrow)
-        self.weight_ih = None
-        if operands.weight_ih is not None and plan.in_channels:
-            self.weight_ih = LAYOUT.pack_weight(operands.weight_ih, self.narrow, widen=True)
-
-    def hoist(self, run: slice) -> Tensor | None:
-        return super().hoist(run) if self.weight_ih is None else self.pack_frames(run)
-
-    def advance(self, step: ForwardStep, hidden_is_zero: bool) -> None:
-        from_input, frame = step.from_input, None
-        if self.weight_ih is not None:  # What `hoist` gave is the frame.
-            from_input, frame = None, from_input
-        tensors = (from_input, *step[1:], frame, self.weight_ih, self.weight_hh, None, None)
-        hidden_terms = 1 if hidden_is_zero else self.plan.taps * self.hidden_channels
-        kernels = self.kernels
-        kernels.launch(forward_step, self.plan, tensors, kernels.peephole_rows, hidden_terms)
-
-
-class FusedBackward(BackwardPass):
-    kernels: StepKernels
-
-    def __init__(
-        self, operands: Operands, options: Options, kernels: StepKernels, plan: StepPlan
-    ) -> None:
-        super().__init__(operands, options, kernels, LAYOUT)
-        self.plan = plan
-
-    @cached_property
-    def weight(self) -> Tensor:
-        return LAYOUT.pack_weight(self.operands.weight_hh.transpose(0, 1), self.narrow)
-
-    @cached_property
-    def from_later(self) -> Tensor:
-        return self.new_states(self.plan.shares, torch.float32)
-
-    def retreat(self, step: BackwardStep, later_grad_gates: Tensor | None) -> None:
-        kernels, plan = self.kernels, self.plan
-        if later_grad_gates is None:
-            kernels.backward(step, self.options)
-        elif plan.shares == 1:
-            tensors = (*step, later_grad_gates, self.weight)
-            kernels.launch(backward_step, plan, tensors, kernels.peephole_rows)
+    def describe(self) -> str:
+        if not self.gemm_plans:
+            text = "cuDNN and gate kernels"
         else:
-            kernels.launch(backward_shares, plan, (self.from_later, later_grad_gates, self.weight))
-            kernels.backward(step._replace(from_later=self.from_later), self.options, plan.shares)
+            plan = self.gemm_plans[0]
+            text = f"implicit GEMM, tiles of {plan.rows} pixels by {plan.channels} channels"
+            text += f", split-K {plan.splits}" if plan.splits > 1 else ""
+        return f"single step: {text}" if self.is_single_step else text
+
+
+def _is_short(layer: Layer, row_count: int) -> bool:
+    """True if launches, more than arithmetic, bound a step."""
+    multiply_adds = row_count * len(layer.gate_order) * layer.taps * layer.hidden_channels**2
+    rate = plans.find_table(layer).multiply_adds * layer.card.multiprocessors
+    return multiply_adds < LONG_STEP_CYCLES * rate
+
+
+def find_why_cudnn(layer: Layer, row_count: int, backward: bool) -> str | None:
+    """None if the step kernel should do the convolution itself."""
+    if layer.precision == "float64":
+        return "the fused GEMM has no float64"
+    if layer.card.major < 8:
+        return "the fused GEMM needs compute capability 8.0"
+    if backward and layer.taps > 1 and layer.padding_mode in ("reflect", "replicate"):
+        return f"the fused GEMM has no gradient of {layer.padding_mode} padding"
+    if _is_short(layer, row_count):
+        return None
+    if plans.find_table(layer) is tiles.SCALAR_TABLE:
+        return "a long step in full float32, or with channels that are no multiple of 8"
+    # Backward, fusing saves only one map. Forward it saves all the gates' sums, twice.
+    if backward or layer.taps * layer.hidden_channels >= 2 * LONG_SUM_TERMS:
+        return "a long step, where fusing saves little"
+    return None
+
+
+@functools.lru_cache(maxsize=1024)
+def choose_route(layer: Layer, row_count: int, backward: bool, step_layout: str | None) -> Route:
+    """`step_layout` is None unless the call is one that `single_step.py` can run."""
+    stages = range(len(CELLS[layer.cell].stages))
+    gate_plans = [plans.plan_gates(layer, stage) for stage in stages]
+    if step_layout and backward:
+        (plan,) = gate_plans
+        if step_layout == "nchw":
+            # A warp covers 32 pixels of a channel, and a row a whole sector of the NHWC gates.
+            plan = plan._replace(nchw_states=True, rows=32, channels=PART, part=PART)
+        return Route((plan,), is_single_step=True)
+    if why_cudnn := find_why_cudnn(layer, row_count, backward):
+        return Route(tuple(gate_plans), why_cudnn=why_cudnn)
+    gemm_plans = [
+        plans.plan_gemm(
+            layer, stage, *plans.choose_tile(layer, stage, row_count, backward), backward
+        )
+        for stage in stages
+    ]
+    if step_layout and _is_short(layer, row_count):
+        joined = layer.in_channels + round_up(layer.hidden_channels, VECTOR)
+        plan = gemm_plans[0]._replace(in_channels=joined)
+        if step_layout == "nchw":  # Each such element needs registers for an address of its own.
+            plan = plan._replace(nchw_states=True, channels=PART)
+        return Route((), (plan,), is_single_step=True)
+    gate_plans = [
+        plan._replace(splits=gemm.splits) for plan, gemm in zip(gate_plans, gemm_plans, strict=True)
+    ]
+    return Route(tuple(gate_plans), tuple(gemm_plans))

@@ -2,10 +2,13 @@
 """A cell's call, in few launches.
 
 One small step takes less time on the card than its launches take in Python, and has no later steps
-to repay packing its states. So the kernels read and write those in the caller's layout.
+to repay converting its states. So one launch joins x and h, and their weights, into the factors of
+a single NHWC convolution, and the step kernels leave the states in the caller's layout.
 """
 
 import functools
+import itertools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -13,8 +16,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastconvlstm.ops.rnn.channels_last import plain_geometry
+from fastconvlstm.ops.gpu.launch import VECTOR, VECTOR_BYTES, Kernel, round_up
+from fastconvlstm.ops.rnn.cells import CELLS
+from fastconvlstm.ops.rnn.passes import is_channels_last
 from fastconvlstm.ops.rnn.problem import (
+    Cache,
     Gradients,
     Operands,
     Options,
@@ -22,34 +28,35 @@ from fastconvlstm.ops.rnn.problem import (
     Results,
     Saved,
 )
-from fastconvlstm.ops.rnn.triton import plans
-from fastconvlstm.ops.rnn.triton.launch import VECTOR, VECTOR_BYTES, Kernel
+from fastconvlstm.ops.rnn.stepwise.convolution import same_convolution
+from fastconvlstm.ops.rnn.triton.backward_step import backward_step
+from fastconvlstm.ops.rnn.triton.forward_step import forward_step
+from fastconvlstm.ops.rnn.triton.launcher import Launcher
 from fastconvlstm.ops.rnn.triton.plans import Layer
-from fastconvlstm.ops.rnn.triton.routes import StepKernels
-from fastconvlstm.ops.rnn.triton.steps import backward_step, forward_step
 from fastconvlstm.ops.rnn.triton.transpose import choose_tile, transpose_tile
+from fastconvlstm.ops.torch_internals import no_autocast
 
 
-class _PackingPlan(NamedTuple):
-    channels: tuple[int, ...]  # Of the frames, weight_ih, the hidden state and weight_hh.
-    widths: tuple[int, ...]  # The same, packed.
-    tile_pixels: tuple[int, ...]
-    tile_channels: tuple[int, ...]
+class _JoinPlan(NamedTuple):
+    joins: bool  # Or else splits.
+    to_tf32: bool
+    channels: tuple[int, int]  # Of x and of h.
+    widths: tuple[int, ...]  # The same, in whole vectors.
+    tiles: tuple[tuple[int, int], ...]  # Of the four separate tensors.
+    are_channels_last: tuple[bool, ...]
     taps: int
     warps: int = 4
     stages: int = 1
 
 
 @Kernel
-def pack_factors(
-    frames,
-    weight_ih,
+def join_factors(
+    frames,  # Any of these four may be None.
     hidden,
+    weight_ih,
     weight_hh,
-    packed_frames,
-    packed_weight_ih,
-    packed_hidden,
-    packed_weight_hh,
+    joined_maps,
+    joined_weights,
     pixels: tl.int32,
     batch_stride: tl.int64,  # Of the frames, which are often a slice of a batch-first sequence.
     start_1: tl.int32,  # The first program of each later tensor.
@@ -59,143 +66,159 @@ def pack_factors(
 ):
     program = tl.program_id(0)
     if program < start_1:
-        _pack(program, frames, packed_frames, pixels, batch_stride, 0, PLAN)
+        _copy(program, frames, joined_maps, pixels, batch_stride, 0, PLAN)
     elif program < start_2:
-        _pack(program - start_1, weight_ih, packed_weight_ih, PLAN.taps, None, 1, PLAN)
+        _copy(program - start_1, hidden, joined_maps, pixels, None, 1, PLAN)
     elif program < start_3:
-        _pack(program - start_2, hidden, packed_hidden, pixels, None, 2, PLAN)
+        _copy(program - start_2, weight_ih, joined_weights, PLAN.taps, None, 2, PLAN)
     else:
-        _pack(program - start_3, weight_hh, packed_weight_hh, PLAN.taps, None, 3, PLAN)
+        _copy(program - start_3, weight_hh, joined_weights, PLAN.taps, None, 3, PLAN)
 
 
 @triton.jit
-def _pack(program, planar, packed, pixels, stride, INDEX: tl.constexpr, PLAN: tl.constexpr):
-    """Each sample, or each filter, is a step with a batch of one."""
-    step_stride = tl.cast(pixels, tl.int64) * PLAN.channels[INDEX] if stride is None else stride
-    transpose_tile(
-        program,
-        planar,
-        packed,
-        None,
-        (1, PLAN.channels[INDEX], PLAN.widths[INDEX], pixels),
-        (step_stride, 0, pixels),
-        PLAN.tile_pixels[INDEX],
-        PLAN.tile_channels[INDEX],
-        True,
-    )
+def _copy(program, separate, joined, pixels, stride, INDEX: tl.constexpr, PLAN: tl.constexpr):
+    """Each sample, or each filter, counts as a step with a batch of one."""
+    if separate is not None:
+        channels: tl.constexpr = PLAN.channels[INDEX % 2]
+        step_stride = tl.cast(pixels, tl.int64) * channels if stride is None else stride
+        if PLAN.are_channels_last[INDEX]:
+            strides = (step_stride, 0, 1, channels)
+        else:
+            strides = (step_stride, 0, pixels, 1)
+        transpose_tile(
+            program,
+            separate,
+            joined + INDEX % 2 * PLAN.widths[0],
+            None,
+            (1, channels, PLAN.widths[INDEX % 2], PLAN.widths[0] + PLAN.widths[1], pixels),
+            strides,
+            PLAN.tiles[INDEX],
+            PLAN.joins,
+            PLAN.to_tf32 and INDEX >= 2,
+        )
 
 
 @functools.lru_cache(maxsize=256)
-def _arrange_packing(
-    layer: Layer, batch: int, in_channels: int
-) -> tuple[_PackingPlan, list[int], list[int]]:
-    """The plan, the packed tensors' sizes, and the program at which each tensor ends."""
-    hidden_channels = layer.hidden_channels
-    channels = (in_channels, in_channels, hidden_channels, hidden_channels)
-    widths = (layer.in_channels, layer.in_channels, hidden_channels, hidden_channels)
-    tiles, sizes, ends = [], [], [0]
-    shapes = ((batch, layer.pixels), (4 * hidden_channels, layer.taps)) * 2
-    for (count, pixels), width in zip(shapes, widths, strict=True):
-        tile, tiles_each = choose_tile(pixels, width)
+def _arrange(
+    layer: Layer, sizes: tuple[int, int, int], joins: bool, layouts: tuple[bool | None, ...]
+) -> tuple[_JoinPlan, list[int]]:
+    """The plan, and the program at which each of the four tensors ends.
+
+    `layouts` says of each whether it is channels-last, or is None for an absent one.
+    """
+    batch, in_channels, pixels = sizes
+    channels = (in_channels, layer.hidden_channels)
+    widths = tuple(round_up(each, VECTOR) for each in channels)
+    shapes = ((batch, pixels), (len(layer.gate_order) * layer.hidden_channels, layer.taps))
+    tiles, programs = [], []
+    for ((count, size), width), layout in zip(
+        itertools.product(shapes, widths), layouts, strict=True
+    ):
+        tile, tiles_each = choose_tile(size, width)
         tiles.append(tile)
-        sizes.append(count * pixels * width)
-        ends.append(ends[-1] + count * tiles_each)
-    tile_pixels, tile_channels = zip(*tiles, strict=True)
-    return _PackingPlan(channels, widths, tile_pixels, tile_channels, layer.taps), sizes, ends[1:]
+        programs.append(0 if layout is None else count * tiles_each)
+    to_tf32, are_last = joins and layer.precision == "tf32", tuple(map(bool, layouts))
+    plan = _JoinPlan(joins, to_tf32, channels, widths, tuple(tiles), are_last, layer.taps)
+    return plan, list(itertools.accumulate(programs))
 
 
-def serves(operands: Operands, options: Options) -> bool:
-    input, weight_ih, weight_hh, bias, peephole, h_0, c_0, mask = operands
-    if options.steps > 1 or options.return_sequences or options.recompute:
-        return False
-    if input is None or weight_ih is None or peephole is not None or mask is not None:
-        return False
-    if not (input.is_contiguous() or input[0, 0].is_contiguous()):
-        return False
-    if bias is not None and bias.data_ptr() % VECTOR_BYTES:
-        return False
-    return all(
-        tensor is None or tensor.is_contiguous()
-        for tensor in (weight_ih, weight_hh, bias, h_0, c_0)
-    )
+def _is_dense(tensor: Tensor | None, channels_last: bool) -> bool:
+    return tensor is None or (tensor.movedim(1, -1) if channels_last else tensor).is_contiguous()
 
 
-def serves_backward(layer: Layer) -> bool:
-    return layer.padding_mode == "zeros" and layer.taps % 2 == 1
+def find_layout(operands: Operands, options: Options) -> str | None:
+    """That of the maps, "nchw" or "nhwc", if the call is a step that this file can run."""
+    input, weight_ih, weight_hh, bias, parameter, h_0, c_0, mask = operands
+    if options.steps > 1 or options.return_sequences or options.recompute or options.stride:
+        return None
+    if input is None or weight_ih is None or parameter is not None or mask is not None:
+        return None
+    cell = CELLS[options.cell]
+    if len(cell.states) == 1 or not cell.shares_gradients():
+        return None
+    if bias is not None and (bias.data_ptr() % VECTOR_BYTES or not bias.is_contiguous()):
+        return None
+    if not all(each.is_contiguous() or _is_dense(each, True) for each in (weight_ih, weight_hh)):
+        return None
+    is_last = is_channels_last(operands, options)
+    frame = None if not is_last and input.is_contiguous() else input[0, :1]
+    if _is_dense(frame, is_last) and _is_dense(h_0, is_last) and _is_dense(c_0, is_last):
+        return "nhwc" if is_last else "nchw"
+    return None
 
 
-def _or_zeros(state: Tensor | None, like: Tensor) -> Tensor:
-    return torch.zeros_like(like) if state is None else state
+class SingleStep:
+    def __init__(self, operands: Operands, layer: Layer, kernels: Launcher, cache: Cache) -> None:
+        assert operands.input is not None
+        self.operands, self.input = operands, operands.input
+        self.layer, self.kernels, self.cache = layer, kernels, cache
+        (self.plan,) = kernels.route.gemm_plans or kernels.route.gate_plans
+        self.batch, self.in_channels = operands.input.shape[1:3]
+        self.pixels = kernels.row_count // self.batch
 
+    def forward(self, results: Results, saved: Saved | None) -> None:
+        sums, new_carry, new_hidden = saved or (None, None, None)
+        bias, carry = self.operands.bias, self._dense_state(self.operands.c_0, torch.float32)
+        step = (None, None, bias, None, None, None, carry, new_hidden, new_carry, sums)
+        tensors = (*step, *self._join(maps=True, weights=True), None, results.h_n, results.c_n)
+        self.kernels.launch(forward_step, self.plan, tensors, 1, 0)
 
-def forward(
-    operands: Operands, kernels: StepKernels, results: Results, saved: Saved | None
-) -> None:
-    input, weight_ih, weight_hh, bias, _, h_0, c_0, _ = operands
-    assert input is not None
-    layer, (_, h_n, c_n) = kernels.layer, results
-    packing, sizes, ends = _arrange_packing(layer, *input.shape[1:3])
-    packed = input.new_empty(sum(sizes), dtype=layer.dtype).split_with_sizes(sizes)
-    pack_factors.launch(
-        ends[-1],
-        (input, weight_ih, _or_zeros(h_0, h_n), weight_hh, *packed),
-        (layer.pixels, input.stride(1), *ends[:-1]),
-        packing,
-        pack_factors.pointers[: 8 if layer.hidden_channels % VECTOR else 4],
-    )
-    frames, weight_ih, hidden, weight_hh = packed
-    gates, cells, hiddens = saved or (None, None, None)
-    step = (None, None, bias, None, None, hidden, _or_zeros(c_0, c_n), hiddens, cells, gates)
-    kernels.launch(
-        forward_step,
-        plans.plan_single_step(layer, backward=False),
-        (*step, frames, weight_ih, weight_hh, h_n, c_n),
-        1,
-        1 if h_0 is None else layer.taps * layer.hidden_channels,
-    )
+    def backward(self, saved: Saved, incoming: ResultGradients, gradients: Gradients) -> None:
+        carry = self._dense_state(self.operands.c_0, saved.cells.dtype)
+        grad_new_hidden = self._dense_state(incoming.h_n, self.layer.dtype)
+        grad_new_carry = self._dense_state(incoming.c_n, saved.cells.dtype)
+        grad_sums = torch.empty_like(saved.gates)
+        read = (saved.gates, None, None, carry, None, None, None, grad_new_hidden, grad_new_carry)
+        written = (grad_sums, None, None, gradients.c_0, None)
+        self.kernels.launch(backward_step, self.plan, (*read, *written, None, None), 1)
+        of_maps = gradients.input is not None or gradients.h_0 is not None
+        of_weights = gradients.weight_ih is not None or gradients.weight_hh is not None
+        with no_autocast():
+            if gradients.bias is not None:
+                torch.sum(grad_sums, (0, 1, 2), dtype=gradients.bias.dtype, out=gradients.bias)
+            if of_maps or of_weights:
+                maps, weights = self._join(maps=of_weights, weights=of_maps)
+                geometry = (self.layer.kernel_size, self.layer.padding_mode, self.kernels.map_size)
+                joined = same_convolution(*geometry).gradients(grad_sums, weights, maps)
+                targets = (gradients.input, gradients.h_0, gradients.weight_ih, gradients.weight_hh)
+                self._launch_copies(targets, joined, joins=False)
 
+    def _dense_state(self, state: Tensor | None, dtype_of_zeros: torch.dtype) -> Tensor:
+        if state is None:
+            size = self.kernels.row_count * self.layer.hidden_channels
+            return self.input.new_zeros(size, dtype=dtype_of_zeros)
+        return (state if self.plan.nchw_states else state.movedim(1, -1)).contiguous()
 
-def backward(
-    operands: Operands,
-    kernels: StepKernels,
-    saved: Saved,
-    incoming: ResultGradients,
-    gradients: Gradients,
-) -> None:
-    layer, shape = kernels.layer, kernels.state_shape
-    cell, grad_h_n, grad_c_n = (
-        saved.cells.new_zeros(shape) if state is None else state.contiguous()
-        for state in (operands.c_0, incoming.h_n, incoming.c_n)
-    )
-    grad_gates = saved.gates.new_empty((shape[0], 4 * shape[1], *shape[2:]))
-    read = (saved.gates, None, None, cell, None, None, None, grad_h_n, grad_c_n)
-    tensors = (*read, grad_gates, None, gradients.c_0, None, None, None)
-    kernels.launch(backward_step, plans.plan_single_step(layer, backward=True), tensors, 1)
+    def _join(self, maps: bool, weights: bool) -> tuple[Tensor | None, Tensor | None]:
+        """Those that are asked for of [x, h] and [weight_ih, weight_hh]."""
+        operands, layer, cache = self.operands, self.layer, self.cache
+        width = layer.in_channels + round_up(layer.hidden_channels, VECTOR)
+        sources: list[Tensor | None] = [None] * 4
+        joined_maps = joined_weights = None
+        if maps:
+            sources[:2] = self.input, self._dense_state(operands.h_0, layer.dtype)
+            joined_maps = self.input.new_empty((self.batch, self.pixels, width), dtype=layer.dtype)
+        key = ("joined weights", layer.dtype, layer.precision)
+        if weights and (cache is None or (joined_weights := cache.get(key)) is None):
+            sources[2:] = operands.weight_ih, operands.weight_hh
+            shape = (operands.weight_hh.shape[0], layer.taps, width)
+            joined_weights = self.input.new_empty(shape, dtype=layer.dtype)
+        self._launch_copies(sources, (joined_maps, joined_weights), joins=True)
+        if weights and cache is not None:
+            cache[key] = joined_weights
+        return joined_maps, joined_weights
 
-    assert operands.input is not None
-    assert operands.weight_ih is not None
-    grad_frames = None if gradients.input is None else gradients.input[0]
-    targets = (grad_frames, gradients.weight_ih, gradients.bias)
-    _differentiate_convolution(grad_gates, operands.input[0], operands.weight_ih, targets)
-    if operands.h_0 is not None:
-        targets = (gradients.h_0, gradients.weight_hh, None)
-        _differentiate_convolution(grad_gates, operands.h_0, operands.weight_hh, targets)
-    elif gradients.weight_hh is not None:
-        gradients.weight_hh.zero_()
-
-
-def _differentiate_convolution(
-    grad_sums: Tensor, maps: Tensor, weight: Tensor, targets: tuple[Tensor | None, ...]
-) -> None:
-    """Writes the wanted gradients of the maps, the weight and the bias."""
-    wanted = [target is not None for target in targets]
-    if not any(wanted):
-        return
-    factors = (maps.to(grad_sums.dtype), weight.to(grad_sums.dtype))
-    geometry = plain_geometry([size // 2 for size in weight.shape[2:]])
-    found = torch.ops.aten.convolution_backward.default(
-        grad_sums, *factors, weight.shape[:1], *geometry, wanted
-    )
-    for target, gradient in zip(targets, found, strict=True):
-        if target is not None:
-            target.copy_(gradient)
+    def _launch_copies(
+        self, separate: Sequence[Tensor | None], joined: Sequence[Tensor | None], joins: bool
+    ) -> None:
+        frames, hidden, *weights = separate
+        layouts = (
+            *[None if each is None else not self.plan.nchw_states for each in (frames, hidden)],
+            *[None if each is None else not each.is_contiguous() for each in weights],
+        )
+        sizes = (self.batch, self.in_channels, self.pixels)
+        plan, ends = _arrange(self.layer, sizes, joins, layouts)
+        if ends[-1] > 0:
+            integers = (self.pixels, 0 if frames is None else frames.stride(1), *ends[:-1])
+            unaligned = join_factors.pointers[: len(separate)]
+            join_factors.launch(ends[-1], (*separate, *joined), integers, plan, unaligned)

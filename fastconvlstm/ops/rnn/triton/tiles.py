@@ -1,11 +1,11 @@
-"""The tile tables. `make tune-gpu` prints the best one for the card at hand."""
+"""The tile tables. docs/gpu-testing.md shows how to find the best one for the card at hand."""
 
 from typing import NamedTuple
 
 
 class Tile(NamedTuple):
     rows: int  # Pixels; 64 for each four warps, or Hopper's wgmma is not used.
-    channels: int  # Hidden channels. Forward, the product has four columns for each.
+    columns: int  # Hidden channels; forward, times the sums that the stage has for each.
     terms: int  # Of the sum, in one block; 128 bytes fill a swizzled row of shared memory.
     warps: int
     stages: int  # Blocks in flight, each (rows + columns) * 128 bytes of shared memory.
@@ -23,7 +23,7 @@ class Table(NamedTuple):
 TABLES = {
     (9, "16-bit"): Table(
         2048,
-        forward=(Tile(128, 32, 64, 8, 3), Tile(64, 32, 64, 4, 4), Tile(64, 16, 64, 4, 5)),
+        forward=(Tile(128, 128, 64, 8, 3), Tile(64, 128, 64, 4, 4), Tile(64, 64, 64, 4, 5)),
         backward=(
             Tile(128, 128, 64, 8, 3),
             Tile(128, 64, 64, 8, 4),
@@ -33,21 +33,21 @@ TABLES = {
     ),
     (9, "tf32"): Table(
         1024,
-        forward=(Tile(128, 32, 32, 8, 3), Tile(64, 16, 32, 4, 5)),
+        forward=(Tile(128, 128, 32, 8, 3), Tile(64, 64, 32, 4, 5)),
         backward=(Tile(128, 64, 32, 8, 4), Tile(64, 16, 32, 4, 5)),
     ),
     (8, "16-bit"): Table(
         1024,
-        forward=(Tile(128, 32, 32, 8, 4), Tile(64, 16, 64, 4, 4)),
+        forward=(Tile(128, 128, 32, 8, 4), Tile(64, 64, 64, 4, 4)),
         backward=(Tile(128, 64, 32, 8, 4), Tile(64, 64, 64, 4, 4), Tile(64, 16, 64, 4, 4)),
     ),
     (8, "tf32"): Table(
         512,
-        forward=(Tile(128, 32, 16, 8, 4), Tile(64, 16, 32, 4, 4)),
+        forward=(Tile(128, 128, 16, 8, 4), Tile(64, 64, 32, 4, 4)),
         backward=(Tile(128, 64, 16, 8, 4), Tile(64, 16, 32, 4, 4)),
     ),
 }
 
 # Full float32 has no tensor cores, and channels that do not fill vectors load one at a time. cuDNN
 # does both better, so this table serves only steps that are short enough to be bound by launches.
-SCALAR_TABLE = Table(128, forward=(Tile(32, 16, 16, 4, 2),), backward=(Tile(64, 16, 16, 4, 2),))
+SCALAR_TABLE = Table(128, forward=(Tile(32, 64, 16, 4, 2),), backward=(Tile(64, 16, 16, 4, 2),))

@@ -10,10 +10,12 @@ import torch
 pytest.importorskip("triton")
 
 from bench.convlstm.forcing import forced_route, forced_tile, list_tiles
+from fastconvlstm.ops.gpu import launch
 from fastconvlstm.ops.rnn import passes
+from fastconvlstm.ops.rnn.cells import CELLS
 from fastconvlstm.ops.rnn.problem import Operands, Options, ResultGradients
-from fastconvlstm.ops.rnn.triton import launch, transpose
-from tests.ahead_of_time import CARDS, SMALL_SHARED_BYTES, compile_for
+from tests.emulator import CARDS, SMALL_SHARED_BYTES, compile_for, run_on
+from tests.ops.rnn.triton.test_emulated import check_family, check_tf32_has_no_bias
 
 DTYPES = {"16-bit": torch.bfloat16, "tf32": torch.float32, "scalar": torch.float32}
 
@@ -27,6 +29,7 @@ def call(
     kernel=3,
     extras=False,
     backward=True,
+    cell="lstm",
     **settings,
 ):
     """A training call on meta tensors. `extras` adds what costs the most registers."""
@@ -36,17 +39,19 @@ def call(
 
     in_channels, hidden_channels = channels
     kernel_size, state = (kernel,) * len(map_size), new(batch, hidden_channels, *map_size)
+    described = CELLS[cell]
+    gate_channels = len(described.gates) * hidden_channels
     operands = Operands(
         new(steps, batch, in_channels, *map_size),
-        new(4 * hidden_channels, in_channels, *kernel_size),
-        new(4 * hidden_channels, hidden_channels, *kernel_size),
-        new(4 * hidden_channels),
-        new(3 * hidden_channels, *map_size) if extras else None,
+        new(gate_channels, in_channels, *kernel_size),
+        new(gate_channels, hidden_channels, *kernel_size),
+        new(gate_channels),
+        new(3 * hidden_channels, *map_size) if extras and cell == "lstm" else None,
         state,
-        state,
+        state if "c" in described.states else None,
         new(steps, batch).bool() if extras else None,
     )
-    options = Options("triton", steps, dtype, dtype, **settings)
+    options = Options("triton", steps, dtype, dtype, cell, gate_order=described.gates, **settings)
     saved = passes.allocate_saved(operands, options)
     results = passes.forward(operands, options, saved)
     if backward:
@@ -74,7 +79,7 @@ def launch_every_tile(major):
             if not backward:
                 call(dtype, steps=1, return_sequences=False, backward=False)
         if backward:
-            with only_products(), forced_tile(tile, backward, shares=2):
+            with only_products(), forced_tile(tile, backward, splits=2):
                 call(dtype, extras=True)
 
 
@@ -92,9 +97,9 @@ def plan_field(kernel, name):
 @pytest.mark.parametrize("capability", [80, 90])
 def test_every_tile_fits_and_uses_tensor_cores(capability):
     kernels = compile_for([capability], launch_every_tile, capability // 10)
-    fields = ("rows", "channels", "terms", "warps", "stages")
+    fields = ("rows", "terms", "warps", "stages")
     found = {tuple(int(plan_field(kernel, name)) for name in fields) for kernel in kernels}
-    assert found >= {tile for _, tile, _ in list_tiles(capability // 10)}
+    assert found >= {(tile.rows, *tile[2:]) for _, tile, _ in list_tiles(capability // 10)}
     for kernel in kernels:
         assert_fits(kernel)
         if ".bf16" in kernel.ptx or plan_field(kernel, "precision") == "tf32":
@@ -104,6 +109,29 @@ def test_every_tile_fits_and_uses_tensor_cores(capability):
             assert set(copies) == {"0x10"}, kernel
         else:
             assert not re.search(r"mma[._]a?sync", kernel.ptx), kernel  # Full float32.
+
+
+def launch_large_grus():
+    with only_products(), forced_route(fused=True):
+        for cell in ("gru", "gru_reset_after"):
+            call(batch=256, extras=True, cell=cell)
+
+
+def test_the_grus_fit_the_largest_tiles():
+    for kernel in compile_for([90], launch_large_grus):
+        assert_fits(kernel)
+        assert "wgmma.mma_async" in kernel.ptx, kernel
+
+
+@pytest.mark.parametrize(
+    ("capability", "family", "kind"), [(90, "gru", "bfloat16"), (80, "single step", "autocast")]
+)
+def test_a_share_of_the_emulated_cases(capability, family, kind):
+    run_on([capability], check_family, family, kind)
+
+
+def test_tf32_is_rounded():
+    run_on([90], check_tf32_has_no_bias)
 
 
 def launch_usual_layer():
@@ -134,8 +162,8 @@ def launch_many_sizes(channels, sizes):
 
 
 @pytest.mark.parametrize("channels", [(8, 16), (3, 5)])
-def test_batch_and_steps_compile_nothing(channels):
-    sizes = [(3, 2), (1, 1), (2, 1), (16, 16), (17, 3), (40, 33), (2, 300)]
+def test_batch_and_steps_compile_nothing_while_the_tile_stays(channels):
+    sizes = [(3, 2), (1, 1), (2, 1), (16, 16), (17, 3), (40, 33)]
     first = compile_for([90], launch_many_sizes, channels, sizes[:1])
     assert len(compile_for([90], launch_many_sizes, channels, sizes)) == len(first)
 
@@ -149,24 +177,26 @@ def test_one_launch_a_step_and_vector_accesses():
     launches = Counter()
     for kernel in kernels:
         launches[kernel.name] += kernel.launches
-        if kernel.name != transpose.transpose.function.__name__:
+        if kernel.name != "copy_maps":
             accesses = set(re.findall(r"\b(?:ld|st)\.global(\.v[24])?", kernel.ptx))
             assert "" not in accesses, kernel
     assert launches["forward_step"] == launches["backward_step"] == 10
-    assert launches["backward_shares"] == 0
+    assert launches["backward_splits"] == 0
 
 
 def launch_cell():
     call(steps=1, channels=(8, 16), return_sequences=False)
 
 
-def test_a_cell_takes_three_launches():
-    launches = {kernel.name: kernel.launches for kernel in compile_for([90], launch_cell)}
-    assert launches == {"pack_factors": 1, "forward_step": 1, "backward_step": 1}
+def test_a_cell_takes_five_launches():
+    launches = Counter()
+    for kernel in compile_for([90], launch_cell):
+        launches[kernel.name] += kernel.launches
+    assert launches == {"join_factors": 3, "forward_step": 1, "backward_step": 1}
 
 
 def launch_huge_sizes():
-    """The stand-in driver checks each grid."""
+    """The emulator's driver checks each grid."""
     call(batch=2**24, channels=(8, 16), map_size=(4, 8))
     call(batch=1, channels=(8, 16), map_size=(2**15, 2**15))
     with pytest.raises(ValueError, match="input: expected at most 1073741824 pixels"):

@@ -3,7 +3,6 @@
 Only the last sample's programs run, and memory that is never touched costs nothing.
 """
 
-import math
 import os
 from itertools import pairwise
 
@@ -14,9 +13,10 @@ pytest.importorskip("triton")
 
 from triton.runtime.interpreter import interpreter_builder
 
+from fastconvlstm.ops.gpu import launch
 from fastconvlstm.ops.rnn import passes
 from fastconvlstm.ops.rnn.problem import Gradients, ResultGradients
-from fastconvlstm.ops.rnn.triton import launch, plans, single_step
+from fastconvlstm.ops.rnn.triton import routes, single_step
 from tests.ops.rnn.cases import Case, make_call
 
 CHANNELS, MAP_SIZE = 16, (8, 16)  # A sample is a whole number of tiles.
@@ -33,7 +33,7 @@ def run_last_sample_only(monkeypatch, batch):
     usual_launch, set_program = launch.Kernel.launch, interpreter_builder.set_grid_idx
 
     def launch_last(self, programs, tensors, integers, *rest):
-        ends = [*integers[2:], programs] if self is single_step.pack_factors else [programs]
+        ends = [*integers[2:], programs] if self is single_step.join_factors else [programs]
         chosen = []
         for start, end in pairwise([0, *ends]):  # Weights have no batch, and run whole.
             chosen += range(end - (end - start) // batch if end - start >= batch else start, end)
@@ -70,7 +70,7 @@ def test_the_last_sample_of_a_huge_batch(steps, return_sequences, backward, monk
     # Forward the states pass 2^31 elements, and backward a step's gates do.
     sample_size = CHANNELS * MAP_SIZE[0] * MAP_SIZE[1] * (4 if backward else 1)
     batch = 2**31 // sample_size + 2
-    case = Case(0, steps, 1, CHANNELS, CHANNELS, MAP_SIZE, dtype=torch.float16)
+    case = Case(0, "lstm", steps, 1, CHANNELS, CHANNELS, MAP_SIZE, dtype=torch.float16)
     operands, options = make_call(case, "triton")
     options = options._replace(return_sequences=return_sequences)
     expected = run_passes(operands, options, backward)
@@ -81,6 +81,8 @@ def test_the_last_sample_of_a_huge_batch(steps, return_sequences, backward, monk
         small = getattr(operands, name)
         huge[name] = small.new_empty(*small.shape[:axis], batch, *small.shape[axis + 1 :])
         huge[name].narrow(axis, batch - 1, 1).copy_(small)
-    monkeypatch.setattr(plans, "LONG_STEP_CYCLES", math.inf)  # Or torch would convolve it all.
+    # The route of one sample, or torch would convolve it all and the tiles would differ.
+    choose = routes.choose_route
+    monkeypatch.setattr(routes, "choose_route", lambda layer, _, *rest: choose(layer, 128, *rest))
     found = run_passes(operands._replace(**huge), options, backward)
     torch.testing.assert_close(found, expected, rtol=0, atol=0)

@@ -1,12 +1,26 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs
-"""A convolution as an implicit matrix product.
+"""A convolution as an implicit GEMM.
 
 A row is a pixel of the batch, a column is a filter, and the sum runs over taps and then channels.
-The left operand is never built: each block of it is gathered from the packed maps.
+The left operand is never built: each block of it is gathered from the NHWC maps.
 """
 
 import triton
 import triton.language as tl
+
+from fastconvlstm.ops.gpu.launch import INTERPRETED
+
+_HAS_PTX = tl.constexpr(not INTERPRETED)
+
+
+@triton.jit
+def round_to_tf32(values):
+    """Tensor cores would cut the low bits off, which doubles the error and shrinks every sum."""
+    if _HAS_PTX:  # The interpreter multiplies in full float32.
+        values = tl.inline_asm_elementwise(
+            "cvt.rna.tf32.f32 $0, $1;", "=r,r", [values], tl.float32, is_pure=True, pack=1
+        )
+    return values
 
 
 @triton.jit
@@ -36,8 +50,8 @@ def add_convolution(
     sums,
     maps,
     weight,
-    rows,
     filters,
+    rows,
     map_size,
     first_term,
     end_term,
@@ -47,7 +61,8 @@ def add_convolution(
 ):
     """Adds whole blocks of terms, from the one that starts at `first_term` until `end_term`.
 
-    `maps` is (rows, CHANNELS) and `weight` (filters, taps, CHANNELS). Every row and filter exists.
+    `maps` is (rows, CHANNELS) and `weight` (filters, taps, CHANNELS). Every row exists. A negative
+    filter is zero. For TF32, the weight has been rounded already.
     """
     TERMS: tl.constexpr = PLAN.taps * CHANNELS
     rows = rows[:, None]
@@ -74,7 +89,12 @@ def add_convolution(
                     is_read = is_read & is_inside
             tap, position, stride = tap // PLAN.kernel_size[axis], position // size, stride * size
         pixels = tl.load(maps + sources.to(tl.int64) * CHANNELS + channel, is_read, other=0.0)
-        weights = tl.load(filter_starts + terms[:, None], is_term[:, None], other=0.0)
+        if PLAN.precision == "tf32":
+            pixels = round_to_tf32(pixels)
+        is_weight = is_term[:, None]
+        if not TRANSPOSED and PLAN.sum_count > PLAN.gates:
+            is_weight = is_weight & (filters[None, :] >= 0)
+        weights = tl.load(filter_starts + terms[:, None], is_weight, other=0.0)
         sums = tl.dot(pixels, weights, sums, input_precision=PLAN.precision)
     return sums
 
