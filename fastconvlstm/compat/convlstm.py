@@ -7,15 +7,22 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor, nn
 
-from fastconvlstm.functional.convlstm import State, conv_lstm, conv_lstm_cell
+from fastconvlstm.functional.convlstm import State
+from fastconvlstm.functional.layer import Settings
+from fastconvlstm.functional.recurrent import Weights, run_sequence, run_step
 from fastconvlstm.nn.conv import Conv2d
-from fastconvlstm.nn.refusals import has_expanded_weights, refuse_scripting
+from fastconvlstm.nn.refusals import is_expanded, refuse_scripting
 from fastconvlstm.ops.arguments import check_count, check_tensor, per_axis
-from fastconvlstm.ops.rnn.cells import lstm
+from fastconvlstm.ops.conv.reference import PADDING_MODES
+from fastconvlstm.ops.rnn.cells import LSTM, lstm
 from fastconvlstm.ops.routes import Route, record, warn_slow
 from fastconvlstm.ops.torch_internals import has_hooks
 
 _GATE_ORDER = "ifog"
+_CONV_FORWARDS = (nn.Conv2d.forward, Conv2d.forward)  # The second after `optimize`.
+_STEP_SETTINGS = {
+    mode: Settings(LSTM.name, _GATE_ORDER, padding_mode=mode) for mode in PADDING_MODES
+}
 _Constructor = TypeVar("_Constructor", bound=Callable[..., None])
 
 
@@ -69,12 +76,9 @@ class ConvLSTMCell(nn.Module):
 
     def forward(self, input_tensor: Tensor, cur_state: Any = None) -> State:
         """Gives the next (h, c), each (B, hidden_dim, H, W), from (B, input_dim, H, W)."""
-        conv = self.conv
-        if self._can_fuse(conv):
-            arguments = self._arguments(conv, input_tensor, cur_state)
-            return conv_lstm_cell(
-                *arguments, padding_mode=conv.padding_mode, gate_order=_GATE_ORDER
-            )
+        conv: Any = self._modules["conv"]
+        if (call := self._fuse(conv, input_tensor, cur_state)) is not None:
+            return run_step(*call, _STEP_SETTINGS[conv.padding_mode])
         cause = "a compat cell's conv has hooks or was changed, so it is called at each step"
         record(Route("conv_lstm", "forward", "torch", "plain PyTorch", fallback=cause))
         warn_slow("conv_lstm", cause)
@@ -101,24 +105,31 @@ class ConvLSTMCell(nn.Module):
         kind: dict[str, Any] = {"dtype": like.dtype, "device": like.device}
         return torch.zeros(shape, **kind), torch.zeros(shape, **kind)
 
-    def _can_fuse(self, conv: Any) -> bool:
-        """False once `conv` has to be called: pruning, for one, makes its weight in a hook."""
-        return (
-            (_runs_as(conv, nn.Conv2d) or _runs_as(conv, Conv2d))  # Ours after `optimize`.
+    def _fuse(self, conv: Any, input: Any, state: Any) -> tuple[Any, Weights, Any] | None:
+        """Gives the input, weights and state for the kernels, or None if `conv` has to be called.
+
+        Pruning, for one, makes the weight in a hook.
+        """
+        if not (
+            _runs_as(conv, _CONV_FORWARDS)
             and conv.padding == self._conv_padding
             and conv.kernel_size == self.kernel_size
             and conv.stride == conv.dilation == (1, 1)
             and conv.groups == 1
-            and not has_expanded_weights(conv)
-        )
-
-    def _arguments(self, conv: nn.Conv2d, input: Any, state: Any) -> tuple[Any, Any, Any, Any, Any]:
-        """The positional arguments of `conv_lstm` and `conv_lstm_cell`."""
-        weight = conv.weight
+        ):
+            return None
+        found = conv._parameters  # A module's attributes are slow. A parametrised one is not here.
+        if "weight" in found and "bias" in found:
+            weight, bias = found["weight"], found["bias"]
+        else:
+            weight, bias = conv.weight, conv.bias
+        if is_expanded(weight):
+            return None
         weight_ih, weight_hh = weight.split_with_sizes((self.input_dim, self.hidden_dim), 1)
+        dtype = weight.dtype
         if isinstance(state, (tuple, list)):
-            state = [_promote(each, weight) for each in state]
-        return _promote(input, weight), weight_ih, weight_hh, conv.bias, state
+            state = [_promote(each, dtype) for each in state]
+        return _promote(input, dtype), (weight_ih, weight_hh, bias, None), state
 
 
 class ConvLSTM(nn.Module):
@@ -189,7 +200,7 @@ class ConvLSTM(nn.Module):
         outputs: list[Tensor] = []
         states: list[list[Tensor]] = []
         for cell, state in zip(self.cell_list, hidden_state, strict=True):
-            sequence, state = _run_sequence(cell, sequence, state)
+            sequence, state = _run_cell(cell, sequence, state)
             if not self.return_all_layers:
                 outputs, states = [], []
             outputs.append(sequence)
@@ -202,14 +213,10 @@ class ConvLSTM(nn.Module):
         return [cell.init_hidden(batch_size, image_size) for cell in self.cell_list]
 
 
-def _run_sequence(cell: Any, frames: Tensor, state: Any) -> tuple[Tensor, State]:
-    if _runs_as(cell, ConvLSTMCell) and cell._can_fuse(cell.conv):
-        return conv_lstm(
-            *cell._arguments(cell.conv, frames, state),
-            batch_first=True,
-            padding_mode=cell.conv.padding_mode,
-            gate_order=_GATE_ORDER,
-        )
+def _run_cell(cell: Any, frames: Tensor, state: Any) -> tuple[Tensor, State]:
+    if _runs_as(cell, (ConvLSTMCell.forward,)) and (call := cell._fuse(cell.conv, frames, state)):
+        settings = _STEP_SETTINGS[cell.conv.padding_mode]
+        return run_sequence(*call, settings._replace(return_sequences=True, batch_major=True))
     if state is None:
         state = cell.init_hidden(len(frames), frames.shape[3:])
     outputs = []
@@ -219,9 +226,9 @@ def _run_sequence(cell: Any, frames: Tensor, state: Any) -> tuple[Tensor, State]
     return torch.stack(outputs, 1), state
 
 
-def _promote(value: Any, weight: Tensor) -> Any:
+def _promote(value: Any, dtype: torch.dtype) -> Any:
     """The original joins x with h, which promotes bytes, ints and halves to the weight's dtype."""
-    if not isinstance(value, Tensor) or value.dtype == weight.dtype:
+    if not isinstance(value, Tensor) or value.dtype is dtype:
         return value
     if (
         value.is_floating_point()
@@ -229,8 +236,8 @@ def _promote(value: Any, weight: Tensor) -> Any:
         and torch.is_autocast_enabled(value.device.type)
     ):
         return value
-    is_narrower = torch.promote_types(value.dtype, weight.dtype) == weight.dtype
-    return value.to(weight.dtype) if is_narrower else value
+    is_narrower = torch.promote_types(value.dtype, dtype) == dtype
+    return value.to(dtype) if is_narrower else value
 
 
 def _per_layer(name: str, value: Any, num_layers: int) -> list[Any]:
@@ -241,10 +248,10 @@ def _per_layer(name: str, value: Any, num_layers: int) -> list[Any]:
     return value
 
 
-def _runs_as(module: nn.Module, kind: type[nn.Module]) -> bool:
-    """Whether calling `module` would run `kind.forward` and nothing else."""
+def _runs_as(module: nn.Module, forwards: tuple[Any, ...]) -> bool:
+    """Whether calling `module` would run one of `forwards` and nothing else."""
     return (
-        type(module).forward is kind.forward
+        type(module).forward in forwards
         and "forward" not in module.__dict__
         and not has_hooks(module)
     )

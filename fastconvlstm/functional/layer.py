@@ -46,15 +46,20 @@ def run_layer(operands: Operands, steps: int, settings: Settings) -> Results:
     if not may_skip_dispatcher(operands):
         return conv_rnn(operands, resolve_options(operands, steps, settings))
 
-    device = operands.weight_hh.device
+    weight_hh = operands.weight_hh
+    parts: list[object] = [
+        steps,
+        settings,
+        choose_backend(weight_hh.device),
+        _autocast_dtype(weight_hh),
+    ]
     try:
-        signature: object = (
-            steps,
-            settings,
-            choose_backend(device),
-            _autocast_dtype(device),
-            *[each if each is None else (each.shape, each.dtype, each.device) for each in operands],
-        )
+        for each in operands:
+            if each is None:
+                parts.append(None)
+            else:
+                parts += each.shape, each.dtype, each.is_cpu or each.device
+        signature = tuple(parts)
         options = _remembered.get(signature)
     except (RuntimeError, TypeError):  # A nested tensor has no shape, and a list has no hash.
         return conv_rnn(operands, resolve_options(operands, steps, settings))
@@ -84,7 +89,7 @@ def _resolve_dtypes(operands: Operands, settings: Settings) -> tuple[torch.dtype
     cell, weight_hh = CELLS[settings.cell], operands.weight_hh
     check_dtype("weight_hh", weight_hh, FLOAT_DTYPES)
     dtype = state_dtype = weight_hh.dtype
-    autocast_dtype = None if dtype == torch.float64 else _autocast_dtype(weight_hh.device)
+    autocast_dtype = None if dtype == torch.float64 else _autocast_dtype(weight_hh)
     for field, tensor in zip(Gradients._fields, operands, strict=False):
         if tensor is None:
             continue
@@ -100,7 +105,7 @@ def _resolve_dtypes(operands: Operands, settings: Settings) -> tuple[torch.dtype
     return (dtype, state_dtype) if autocast_dtype is None else (autocast_dtype, torch.float32)
 
 
-def _autocast_dtype(device: torch.device) -> torch.dtype | None:
-    kind = device.type
+def _autocast_dtype(weight: torch.Tensor) -> torch.dtype | None:
+    kind = "cpu" if weight.is_cpu else weight.device.type  # The first is much quicker.
     is_enabled = kind != "meta" and torch.is_autocast_enabled(kind)
     return torch.get_autocast_dtype(kind) if is_enabled else None

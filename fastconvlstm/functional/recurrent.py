@@ -21,7 +21,7 @@ Weights = tuple[Tensor | None, Tensor, Tensor | None, Tensor | None]
 
 
 def count_map_axes(weight_hh: Tensor, cell: Cell) -> int:
-    if type(weight_hh).__name__ not in ("Tensor", "Parameter") or not 3 <= weight_hh.dim() <= 5:
+    if not isinstance(weight_hh, Tensor) or not 3 <= weight_hh.dim() <= 5:
         check_weight_hh(weight_hh, cell)
     return weight_hh.dim() - 2
 
@@ -61,17 +61,14 @@ def run_sequence(
 
 
 def run_step(input: Tensor | None, weights: Weights, hx: Any, settings: Settings) -> Any:
-    cell, axes = CELLS[settings.cell], weights[1].dim()
-    states = (hx,) if isinstance(hx, Tensor) else hx
-    if (
-        isinstance(input, Tensor)
-        and input.dim() == axes
-        and isinstance(states, (tuple, list))
-        and len(states) == len(cell.states)
-        and (states is hx) == (len(states) > 1)
-    ):  # The call of a loop, where every microsecond counts. The op's checks cover it.
-        input, batched = input.unsqueeze(0), True
-    else:
-        input, states, batched = to_step(input, hx, cell, axes - 2)
-    states = run_layer(to_operands(input, weights, states), 1, settings).states()
+    cell = CELLS[settings.cell]
+    # First the call of a loop, where every microsecond counts. The op's checks cover it.
+    if type(input) is Tensor and input.dim() == weights[1].dim():
+        if len(cell.states) == 1:
+            if type(hx) is Tensor:
+                return run_layer(Operands(input.unsqueeze(0), *weights, hx), 1, settings).h_n
+        elif type(hx) in (tuple, list) and len(hx) == len(cell.states):
+            return run_layer(Operands(input.unsqueeze(0), *weights, *hx), 1, settings)[1:]
+    input, starts, batched = to_step(input, hx, cell, weights[1].dim() - 2)
+    states = run_layer(to_operands(input, weights, starts), 1, settings).states()
     return to_hx(states if batched else [disown(state.squeeze(0)) for state in states])

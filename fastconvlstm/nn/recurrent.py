@@ -77,25 +77,29 @@ class Recurrent(nn.Module):
     def _weights(self, suffix: str) -> Weights:
         # Looked up at each call, since FSDP swaps them. A module's attributes are slow, so they are
         # read only once a parametrisation or the like has taken a parameter away.
-        found, names = self._parameters, self._weight_names(suffix)
-        weights: Any = [found[name] if name in found else getattr(self, name) for name in names]
-        return tuple(weights)
+        found: Any = self._parameters
+        of_input, of_hidden, bias, own = names = self._weight_names(suffix)
+        if not (of_input in found and of_hidden in found and bias in found and own in found):
+            found = {name: getattr(self, name) for name in names}
+        return found[of_input], found[of_hidden], found[bias], found[own]
 
     def _settings(self) -> Settings:
         cell = self._cell()
+        geometry = resolve_geometry(self.stride, self.padding, self.dilation, self.map_axes)
         return Settings(
-            cell=cell.name,
-            gate_order=cell.gates,
-            activation=self.activation,
-            gate_activation=self.gate_activation,
-            padding_mode=self.padding_mode,
-            geometry=resolve_geometry(self.stride, self.padding, self.dilation, self.map_axes),
+            cell.name,
+            cell.gates,
+            self.activation,
+            self.gate_activation,
+            self.padding_mode,
+            geometry,
         )
 
-    def _check_call(self, input: object) -> None:
-        if input is not None and self.in_channels == 0:
+    def _check_call(self, input: object, weight_hh: Tensor) -> None:
+        if self.in_channels == 0 and input is not None:
             raise ValueError("input: expected None, since in_channels is 0, got a tensor")
-        refuse_opacus(self)
+        if self._forward_hooks or type(weight_hh) is not nn.Parameter:
+            refuse_opacus(self, weight_hh)
 
     def reset_parameters(self) -> None:
         """Draws Xavier-uniform weights. An LSTM's forget bias starts at 1, and the rest at 0."""

@@ -1,5 +1,6 @@
 """Stacked layers of any cell, over whole sequences."""
 
+import itertools
 import numbers
 import warnings
 from collections.abc import Sequence
@@ -11,13 +12,14 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from fastconvlstm.functional.layer import Settings, resolve_options, run_layer
-from fastconvlstm.functional.recurrent import to_hx, to_operands
+from fastconvlstm.functional.recurrent import Weights, to_hx, to_operands
 from fastconvlstm.functional.sequences import (
     Batch,
     Lengths,
     from_time_first,
     join_channels,
     pad_packed,
+    stack_states,
     to_batch,
 )
 from fastconvlstm.nn.recurrent import Arguments, Recurrent
@@ -84,23 +86,22 @@ class RecurrentStack(Recurrent):
                 raise ValueError(f"{name}: expected None, since input is packed, got a value")
             packed, batch_first = input, False
             input, mask, packing = pad_packed(packed, self.map_axes)
-        self._check_call(input)
-        stacked = len(self._suffixes)
+        weights = [self._weights(suffix) for suffix in self._suffixes]
+        self._check_call(input, weights[0][1])
+        stacked = len(weights)
         batch = to_batch(
             input, hx, lengths, mask, steps, batch_first, self._cell(), self.map_axes, stacked
         )
         unstacked = [[None] * stacked if each is None else each.unbind(0) for each in batch.states]
         settings = self._settings()._replace(
-            return_sequences=self.return_sequences,
-            batch_major=batch_first,
-            recompute=self.recompute,
+            return_sequences=True, batch_major=batch_first, recompute=self.recompute
         )
-        run = self._run_in_spans if self._runs_in_spans(batch) else self._run
-        output, ends = run(batch, list(zip(*unstacked, strict=True)), settings)
+        run = self._run_in_spans if self._runs_in_spans(batch, weights) else self._run
+        output, ends = run(batch, weights, list(zip(*unstacked, strict=True)), settings)
 
         if not batch.batched:
             ends = [tuple(state.squeeze(0) for state in states) for states in ends]
-        final = to_hx([torch.stack(states) for states in zip(*ends, strict=True)])
+        final = to_hx([stack_states(states) for states in zip(*ends, strict=True)])
         if output is None:
             last_layer = [states[0] for states in ends[-1 - self.bidirectional :]]
             return torch.cat(last_layer, int(batch.batched)), final
@@ -109,24 +110,23 @@ class RecurrentStack(Recurrent):
         return from_time_first(output, batch.batched, batch_first), final
 
     def _run(
-        self, batch: Batch, starts: Sequence[Any], settings: Settings
+        self, batch: Batch, weights: list[Weights], starts: Sequence[Any], settings: Settings
     ) -> tuple[Tensor | None, list[States]]:
-        """`starts` and the second result hold the states of each layer and direction."""
+        """`weights`, `starts` and the final states have an entry for each layer and direction."""
         directions = 1 + self.bidirectional
         sequence, ends = batch.input, []
         for layer in range(self.num_layers):
-            if layer > 0 and self.training and self.dropout > 0 and sequence is not None:
-                sequence = F.dropout(sequence, self.dropout)
+            if layer > 0:
+                settings = settings._replace(geometry=None)
+                if self.training and self.dropout > 0 and sequence is not None:
+                    sequence = F.dropout(sequence, self.dropout)
+            if layer == self.num_layers - 1 and not self.return_sequences:
+                settings = settings._replace(return_sequences=False)
             outputs = []
             for direction in range(directions):
                 index = layer * directions + direction
-                weights = self._weights(self._suffixes[index])
-                own = settings._replace(
-                    geometry=None if layer else settings.geometry,
-                    reverse=direction == 1,
-                    return_sequences=settings.return_sequences or layer < self.num_layers - 1,
-                )
-                operands = to_operands(sequence, weights, starts[index], batch.mask)
+                own = settings._replace(reverse=True) if direction else settings
+                operands = to_operands(sequence, weights[index], starts[index], batch.mask)
                 results = run_layer(operands, batch.steps, own)
                 ends.append(results.states())
                 if results.output is not None:
@@ -134,18 +134,18 @@ class RecurrentStack(Recurrent):
             sequence = join_channels(outputs, settings.batch_major) if outputs else None
         return sequence, ends
 
-    def _runs_in_spans(self, batch: Batch) -> bool:
+    def _runs_in_spans(self, batch: Batch, weights: list[Weights]) -> bool:
         """Whether the sequences between layers need never exist whole."""
         if self.return_sequences or self.num_layers == 1 or self.bidirectional:
             return False
         if torch.compiler.is_compiling() or active_transform() or batch.steps <= INFERENCE_SPAN:
             return False
-        return not needs_gradients((batch.input, *batch.states, *self.parameters()))
+        return not needs_gradients((batch.input, *batch.states, *itertools.chain(*weights)))
 
     def _run_in_spans(
-        self, batch: Batch, states: Sequence[Any], settings: Settings
+        self, batch: Batch, weights: list[Weights], states: Sequence[Any], settings: Settings
     ) -> tuple[Tensor | None, list[States]]:
-        first = to_operands(batch.input, self._weights(self._suffixes[0]), states[0])
+        first = to_operands(batch.input, weights[0], states[0])
         state_dtype = resolve_options(first, batch.steps, settings).state_dtype
         settings = settings._replace(keeps_state_wide=True)
         with cached_weights():
@@ -155,7 +155,7 @@ class RecurrentStack(Recurrent):
                     mask=cut(batch.mask, span),
                     steps=span.stop - span.start,
                 )
-                _, states = self._run(part, states, settings)
+                _, states = self._run(part, weights, states, settings)
         return None, [(*others, last.to(state_dtype)) for *others, last in states]
 
     def flatten_parameters(self) -> None:

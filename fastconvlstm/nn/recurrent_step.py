@@ -25,5 +25,6 @@ class RecurrentStep(Recurrent):
             input: (B, Cin, H, W), or (Cin, H, W) if unbatched. None steps with no input.
             hx: The state, with h and c each (B, C, H, W), or (C, H, W) if unbatched. None is zero.
         """
-        self._check_call(input)
-        return run_step(input, self._weights(""), hx, self._settings())
+        weights = self._weights("")
+        self._check_call(input, weights[1])
+        return run_step(input, weights, hx, self._settings())

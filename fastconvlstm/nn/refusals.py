@@ -3,7 +3,7 @@
 from typing import NoReturn
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 
 def refuse_scripting(module: nn.Module) -> NoReturn:
@@ -13,20 +13,18 @@ def refuse_scripting(module: nn.Module) -> NoReturn:
     )
 
 
-def has_expanded_weights(module: nn.Module) -> bool:
-    """True while torch, or Opacus's mode "ew", collects per-sample gradients in `module`."""
-    return any(type(each).__name__ == "ExpandedWeight" for each in module._parameters.values())
+def is_expanded(weight: Tensor) -> bool:
+    """True while torch, or Opacus's mode "ew", collects this weight's per-sample gradients."""
+    return type(weight).__name__ == "ExpandedWeight"
 
 
-def refuse_opacus(module: nn.Module) -> None:
+def refuse_opacus(module: nn.Module, weight: Tensor) -> None:
     """Its hooks need a module that returns one tensor, and expanded weights a plain convolution."""
     if torch.compiler.is_compiling():
         return
-    hooks = module._forward_hooks.values()
-    is_hooked = hooks and any(
-        str(getattr(hook, "__module__", "")).startswith("opacus") for hook in hooks
-    )
-    if (is_hooked and module.training and torch.is_grad_enabled()) or has_expanded_weights(module):
+    owners = (str(getattr(hook, "__module__", "")) for hook in module._forward_hooks.values())
+    is_hooked = any(owner.startswith("opacus.") for owner in owners)
+    if (is_hooked and module.training and torch.is_grad_enabled()) or is_expanded(weight):
         raise NotImplementedError(
             f"Opacus cannot find the per-sample gradients of a {type(module).__name__} by hooks or "
             'expanded weights: pass grad_sample_mode="no_op" and find them with torch.func.vmap, '

@@ -11,6 +11,8 @@ import fastconvlstm
 from fastconvlstm import ConvLSTM, ConvLSTMCell
 from tests.agreement import assert_same, random_loss, with_gradients
 
+pytestmark = pytest.mark.filterwarnings("ignore::fastconvlstm.SlowPathWarning")
+
 
 @pytest.fixture(
     params=[
@@ -133,6 +135,26 @@ def test_parametrised_weights(frames, parametrise):
     assert_same_as_the_reference(train)
 
 
+@pytest.mark.parametrize("changed", ["input", "weight_ih_l0", "weight_hh_l0"])
+def test_a_change_between_the_passes_is_an_error(layer, frames, changed):
+    loss = random_loss(layer(frames))
+    (frames if changed == "input" else getattr(layer, changed)).detach().mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_a_gradient_penalty_on_an_l1_loss(frames):
+    """Its second derivative sends torch's ZeroTensor, which has no memory, into the layer."""
+    layer = ConvLSTM(3, 5, bidirectional=True)
+
+    def penalise():
+        loss = layer(frames)[0].abs().mean()
+        (slope,) = torch.autograd.grad(loss, frames, create_graph=True)
+        return with_gradients(slope.square().sum(), frames, layer)
+
+    assert_same_as_the_reference(penalise)
+
+
 def test_inference_mode(layer, frames):
     with torch.inference_mode():
         results = layer(frames, layer(frames)[1])
@@ -144,7 +166,6 @@ def test_a_module_made_on_the_meta_device(frames):
         layer = ConvLSTM(3, 5, 3, 2, stride=2, bidirectional=True)
         output, _ = layer(frames.to("meta"), lengths=[5, 4, 3, 2, 1])
     assert (output.shape, output.device.type) == ((5, 5, 10, 2, 2), "meta")
-    torch.manual_seed(1)
     layer.to_empty(device="cpu").reset_parameters()
     assert layer.bias_l1_reverse.sum() == 5
     assert_same_as_the_reference(lambda: layer(frames))

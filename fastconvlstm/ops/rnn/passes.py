@@ -22,6 +22,8 @@ from fastconvlstm.ops.rnn.problem import (
 )
 from fastconvlstm.ops.rnn.recompute import Recomputing
 
+_Order = tuple[int, ...] | None  # A tensor's axes in memory, outermost first. None is the usual.
+
 
 @functools.cache
 def _load_backend(name: str, recompute: bool) -> Backend:
@@ -44,46 +46,51 @@ def is_channels_last(operands: Operands, options: Options) -> bool:
     return maps is not None and maps.stride(axis) == 1 and maps.stride(-1) != 1
 
 
-def _new_maps(
-    like: Tensor, shape: Sequence[int], dtype: torch.dtype, order: Sequence[int] | None
-) -> Tensor:
+def _new_maps(like: Tensor, shape: Sequence[int], dtype: torch.dtype, order: _Order) -> Tensor:
     if order is None:
         return like.new_empty(*shape, dtype=dtype)
     # Not a permuted view, which autograd would forbid users to change in place.
     return torch.empty_permuted(shape, order, dtype=dtype, device=like.device)
 
 
-def _memory_orders(operands: Operands, options: Options) -> list[Sequence[int] | None]:
-    """The axes of a sequence and of a state, outermost first. None is the usual order."""
+def _memory_orders(operands: Operands, options: Options) -> tuple[_Order, _Order]:
+    """Those of a sequence and of a state."""
+    if not options.batch_major and options.backend != "triton":
+        return None, None
     axes, leading = operands.weight_hh.dim(), (1, 0) if options.batch_major else (0, 1)
     if is_channels_last(operands, options):
-        return [(*leading, *range(3, axes + 1), 2), (0, *range(2, axes), 1)]
-    return [(*leading, *range(2, axes + 1)) if options.batch_major else None, None]
+        return (*leading, *range(3, axes + 1), 2), (0, *range(2, axes), 1)
+    return (*leading, *range(2, axes + 1)) if options.batch_major else None, None
 
 
 def allocate_results(operands: Operands, options: Options) -> Results:
-    like, shape = operands.weight_hh, operands.state_shape(options)
     of_sequence, of_state = _memory_orders(operands, options)
+    like, h_0, state_dtype = operands.weight_hh, operands.h_0, options.state_dtype
+    # `empty_like` takes half the time of any other way to allocate, which a small step notices.
+    if h_0 is not None and of_state is None and h_0.dtype is state_dtype:
+        last = torch.empty_like(h_0, memory_format=torch.contiguous_format)
+    else:
+        last = _new_maps(like, operands.state_shape(options), state_dtype, of_state)
     output = None
     if options.return_sequences:
-        output = _new_maps(like, (options.steps, *shape), options.dtype, of_sequence)
-    last = _new_maps(like, shape, options.state_dtype, of_state)
+        output = _new_maps(like, (options.steps, *last.shape), options.dtype, of_sequence)
     if len(CELLS[options.cell].states) == 1:
         return Results(output, last)
-    return Results(output, _new_maps(like, shape, options.dtype, of_state), last)
+    return Results(output, torch.empty_like(last, dtype=options.dtype), last)
 
 
 def allocate_gradients(operands: Operands, options: Options, wanted: Sequence[bool]) -> Gradients:
     of_sequence, of_state = _memory_orders(operands, options)
     orders = (of_sequence, None, None, None, None, of_state, of_state)
-    return Gradients._make(
-        [
-            _new_maps(each, each.shape, each.dtype, order)
-            if is_wanted and each is not None
-            else None
-            for each, order, is_wanted in zip(operands, orders, wanted, strict=False)
-        ]
-    )
+    gradients: list[Tensor | None] = []
+    for operand, order, is_wanted in zip(operands, orders, wanted, strict=False):
+        if not is_wanted or operand is None:
+            gradients.append(None)
+        elif order is None:
+            gradients.append(torch.empty_like(operand, memory_format=torch.contiguous_format))
+        else:
+            gradients.append(_new_maps(operand, operand.shape, operand.dtype, order))
+    return Gradients(*gradients)
 
 
 def fill_results(
