@@ -4,11 +4,7 @@ from fastconvlstm.ops.backends import Choice, select_backend
 from fastconvlstm.ops.rnn.problem import Operands, Options
 
 # These back ends run only an LSTM with no geometry.
-_PLAIN_LSTM_ONLY = (
-    "cpu",
-    # The Triton kernels:
-    "triton",
-)
+_PLAIN_LSTM_ONLY = ("cpu",)
 
 
 def choose_route(operands: Operands, options: Options) -> Choice:
