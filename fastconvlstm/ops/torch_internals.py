@@ -131,8 +131,11 @@ def version_of(tensor: Tensor) -> int | None:
 
 def has_hooks(module: nn.Module) -> bool:
     """True if calling `module` may do more than run its `forward`."""
-    kinds = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-    return any(getattr(module, kind, True) for kind in kinds)
+    try:
+        before = module._forward_pre_hooks or module._backward_pre_hooks
+        return bool(before or module._forward_hooks or module._backward_hooks)
+    except AttributeError:
+        return True
 
 
 @contextlib.contextmanager
