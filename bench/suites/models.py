@@ -36,7 +36,7 @@ FUSABLE = (networks.EncoderForecaster, networks.RecurrentUNet)
 
 
 def model_workload(name: str, case: Case, mode: str, is_fusable: bool) -> Workload:
-    more: dict[str, Builder] = {"compiled": left_out("compiling them takes many minutes")}
+    more: dict[str, Builder] = {"compiled": left_out("whole models are too slow to compile")}
     if is_fusable:
         more[FUSED] = partial(build, case, mode, lambda model: fastconvlstm.optimize(fuse(model)))
     return workload(name, case, mode, more_contenders=more)

@@ -26,7 +26,7 @@ PEER_TOLERANCES = {DECODING: 1e-2, cases.MARGINALS_TRAINING: 3e-2}
 ROUNDING_OF_CERTAIN_LABELS = 1e-4
 
 MOST_LEVELS_TO_COMPILE = 4
-TOO_SLOW_TO_COMPILE = "torch.compile unrolls the levels, which takes minutes"
+TOO_SLOW_TO_COMPILE = "torch.compile unrolls the levels, so deep trees are too slow to compile"
 MOST_STEPS_IN_PYTHON = 10_000
 
 # Takes the problem, and has a method for each mode that it is asked to run.
