@@ -13,6 +13,8 @@ from bench.convlstm.plain_cells import GRUCell, Inputs, LSTMCell, ResetAfterGRUC
 from bench.layouts import in_layout
 from bench.registry import INFERENCE, Call
 
+Step = Callable[[Inputs, State | None], State]
+
 
 class Direction:
     """One direction of one layer, with the weights of our `layer` that end in `suffix`."""
@@ -32,12 +34,12 @@ class Direction:
         # An input convolution of another geometry cannot be joined to that of h.
         is_joined = not (hoisted or resets_after or case.geometry_options)
         self.cell = make(case, weights, is_joined, channels_last)
-        self.step: Callable[[Inputs, State | None], State] = self.cell
+        self.step: Step = self.cell
         if case.options.get("recompute"):
             self.step = partial(
                 checkpoint, self.cell, use_reentrant=False, preserve_rng_state=False
             )
-        self.first_step = self.step
+        self.first_step: Step = self.step
 
     def compile(self, mode: str) -> None:
         """The first step is a graph of its own, which on a CPU gains too little to wait for."""
@@ -63,7 +65,9 @@ class Direction:
             new_state = (self.step if state else self.first_step)(inputs[index], state)
             output = new_state[0]
             if mask is not None:
-                pairs = zip(new_state, state or [0.0] * len(new_state), strict=True)
+                pairs = zip(
+                    new_state, state or [output.new_zeros(())] * len(new_state), strict=True
+                )
                 new_state = tuple(torch.where(mask[index], new, old) for new, old in pairs)
                 output = output * mask[index]
             state = new_state

@@ -44,8 +44,12 @@ class GateConvolution(nn.Module):
         self.convolution = CONVOLUTIONS[len(case.size)]
         parts = [weights[name][rows] for name in ("weight_ih", "weight_hh") if name in weights]
         self.channels = [part.shape[1] for part in parts]
-        parts = [torch.cat(parts, 1)] if self.is_joined else parts
-        self.weights = nn.ParameterList(in_layout(part, channels_last) for part in parts)
+        if self.is_joined:
+            self.weight = nn.Parameter(in_layout(torch.cat(parts, 1), channels_last))
+        else:
+            self.input_weight, self.weight = (
+                nn.Parameter(in_layout(part, channels_last)) for part in parts
+            )
         self.bias = nn.Parameter(weights["bias"][rows])
 
     def convolve(
@@ -59,10 +63,10 @@ class GateConvolution(nn.Module):
         """Does all that needs no h."""
         if self.is_joined:
             return frames
-        return self.convolve(frames, self.weights[0], self.bias, **self.geometry)
+        return self.convolve(frames, self.input_weight, self.bias, **self.geometry)
 
     def forward(self, input: Tensor | None, hidden: Tensor | None) -> Tensor:
-        weight = self.weights[-1]
+        weight = self.weight
         if input is None:
             assert hidden is not None
             return self.convolve(hidden, weight, self.bias)
@@ -74,12 +78,14 @@ class GateConvolution(nn.Module):
 
     def arrange(self, gradients: Iterator[Tensor]) -> list[Tensor]:
         """Takes the gradients of `parameters()`, and gives those of our weights and bias."""
-        bias, *weights = (next(gradients) for _ in self.parameters())
+        *weights, bias = (next(gradients) for _ in self.parameters())
         return [*(weights[0].split(self.channels, 1) if self.is_joined else weights), bias]
 
 
 class Cell(nn.Module):
     """`weights` are those of one direction of one of our layers, by their names without suffix."""
+
+    gates: GateConvolution
 
     def __init__(
         self, case: Case, weights: Mapping[str, Tensor], is_joined: bool, channels_last: bool
@@ -88,16 +94,16 @@ class Cell(nn.Module):
         self.activation = ACTIVATIONS[case.options.get("activation", "tanh")]
         self.gate = ACTIVATIONS[case.options.get("gate_activation", "sigmoid")]
         self.output_gate_last = case.interface != "compat"
-        self.convolutions = nn.ModuleList(
-            GateConvolution(case, weights, rows, is_joined, channels_last)
-            for rows in self.split_gates(case.hidden_channels)
-        )
+        self.convolutions = []
+        for name, rows in self.split_gates(case.hidden_channels).items():
+            self.convolutions.append(GateConvolution(case, weights, rows, is_joined, channels_last))
+            self.add_module(name, self.convolutions[-1])
         extra = weights.get("weight_peephole", weights.get("bias_hn"))
         self.extra = None if extra is None else nn.Parameter(extra)
 
-    def split_gates(self, channels: int) -> list[slice]:
+    def split_gates(self, channels: int) -> dict[str, slice]:
         """The rows of the weights that each convolution takes."""
-        return [slice(None)]
+        return {"gates": slice(None)}
 
     def arrange(self, gradients: Iterator[Tensor]) -> list[Tensor]:
         """Takes the gradients of `parameters()`, and gives those of `weights`."""
@@ -109,7 +115,7 @@ class Cell(nn.Module):
 class LSTMCell(Cell):
     def forward(self, inputs: Inputs, state: State | None) -> State:
         hidden, cell = state or (None, None)
-        gates = self.convolutions[0](inputs[0], hidden)
+        gates = self.gates(inputs[0], hidden)
         input_gate, forget_gate, candidate, output_gate = gates.chunk(4, 1)
         if not self.output_gate_last:
             candidate, output_gate = output_gate, candidate
@@ -127,21 +133,23 @@ class LSTMCell(Cell):
 
 
 class GRUCell(Cell):
-    def split_gates(self, channels: int) -> list[slice]:
-        return [slice(2 * channels), slice(2 * channels, None)]
+    candidate: GateConvolution
+
+    def split_gates(self, channels: int) -> dict[str, slice]:
+        return {"gates": slice(2 * channels), "candidate": slice(2 * channels, None)}
 
     def forward(self, inputs: Inputs, state: State | None) -> State:
         (hidden,) = state or (None,)
-        reset, update = self.gate(self.convolutions[0](inputs[0], hidden)).chunk(2, 1)
+        reset, update = self.gate(self.gates(inputs[0], hidden)).chunk(2, 1)
         kept = None if hidden is None else reset * hidden
-        return _blend(self.activation(self.convolutions[1](inputs[1], kept)), hidden, update)
+        return _blend(self.activation(self.candidate(inputs[1], kept)), hidden, update)
 
 
 class ResetAfterGRUCell(Cell):
     """Its convolution is never joined, since the reset gate comes between the two parts."""
 
     def forward(self, inputs: Inputs, state: State | None) -> State:
-        (hidden,), (input,), (convolution,) = state or (None,), inputs, self.convolutions
+        (hidden,), (input,) = state or (None,), inputs
         assert input is not None
         assert self.extra is not None
         sizes = [2 * len(self.extra), len(self.extra)]
@@ -149,7 +157,7 @@ class ResetAfterGRUCell(Cell):
         from_hidden = self.extra.to(input.dtype).view(-1, *(1,) * (input.dim() - 2))
         if hidden is not None:
             bias = F.pad(self.extra, (sizes[0], 0))
-            sums = convolution.convolve(hidden, convolution.weights[1], bias)
+            sums = self.gates.convolve(hidden, self.gates.weight, bias)
             more_gates, from_hidden = sums.split(sizes, 1)
             gates = gates + more_gates
         reset, update = self.gate(gates).chunk(2, 1)

@@ -81,10 +81,12 @@ class PlainInteractions:
             for plain in (nn.Conv2d, nn.Conv3d):
                 if isinstance(module, plain):
                     module.__class__ = plain
-        weight_ih, weight_hh, bias = self.head.convlstm.parameters()
-        self.head.convlstm = LSTMCell(weight_ih.shape[1], weight_hh.shape[1]).to(bias.device)
-        weights = {"weight": torch.cat([weight_ih, weight_hh], 1), "bias": bias}
-        self.head.convlstm.convolution.load_state_dict(weights)
+        weight_ih, weight_hh, bias = model.get_submodule("head.convlstm").parameters()
+        cell = LSTMCell(weight_ih.shape[1], weight_hh.shape[1]).to(bias.device)
+        cell.convolution.load_state_dict(
+            {"weight": torch.cat([weight_ih, weight_hh], 1), "bias": bias}
+        )
+        self.head.convlstm = cell
         if channels_last:
             put_channels_last(model)
 

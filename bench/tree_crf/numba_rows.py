@@ -54,7 +54,7 @@ def _kernels(size: int) -> tuple[Callable[..., Any], ...]:
                 top = max(top, by_node[node, label])
             for label in range(size):
                 rows[row, label] = by_node[node, label] - top
-            shift += top
+            shift += float(top)
         for row in range(roots):
             for label in range(size):
                 rows[row, label] += start[label]
