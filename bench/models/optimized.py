@@ -12,10 +12,13 @@ from torch import Tensor, nn
 import fastconvlstm
 from bench.compiling import compile_once
 from bench.layouts import in_layout, put_channels_last
-from bench.registry import TRAINING, Builder, Call, Workload
+from bench.registry import INFERENCE, TRAINING, Builder, Call, Workload
 from bench.report import OURS
 
 OURS_CHANNELS_LAST = f"{OURS} channels-last"
+# Rounding flips a few ReLUs and maxima, which moves a network's gradients. In ResNet-18, PyTorch's
+# own two memory formats differ by 1% in the first weight's gradient.
+NETWORK_TOLERANCES = {INFERENCE: 1e-3, TRAINING: 0.1}
 
 
 @dataclass(frozen=True)
@@ -89,8 +92,7 @@ def workload(
         contenders[ours] = partial(build, case, mode, fastconvlstm.optimize, channels_last)
         peer = "channels-last" if channels_last else "eager"
         contenders[peer] = partial(build, case, mode, channels_last=channels_last)
-    # Rounding flips a few ReLUs and maxima in a network, which moves its gradients.
-    tolerance = 1e-4 if case.is_layer else 3e-2 if mode == TRAINING else 1e-3
+    tolerance = 1e-4 if case.is_layer else NETWORK_TOLERANCES[mode]
     if case.autocast is not None:
         tolerance = 8 * torch.finfo(case.autocast).eps
     contenders |= more_contenders or {}

@@ -42,7 +42,7 @@ CLASSIFIERS = {
     "timm/resnet18d": 5,
     "timm/tf_efficientnetv2_b0": 4,
 }
-CLASSIFIER_ALLOWANCE = 2  # Times the cap on a call's work, under which few would fit.
+CLASSIFIER_ALLOWANCE = 4  # Times the cap on a call's work, under which few would fit.
 
 
 @dataclass(frozen=True)
