@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import pytest
 import torch
@@ -31,38 +32,27 @@ class Job:
 
 class JobsPlugin:
     def __init__(self, jobs: Sequence[Job], on_result: Callable[[Job], None]) -> None:
-        self.jobs = {job.label: job for job in jobs}
-        self.on_result = on_result
+        self.jobs, self.on_result = jobs, on_result
 
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
-        metafunc.parametrize("job", self.jobs.values(), ids=list(self.jobs))
+        metafunc.parametrize("job", self.jobs, ids=[job.label for job in self.jobs])
 
-    def pytest_runtest_makereport(self, item: pytest.Function, call: pytest.CallInfo[None]) -> None:
-        job = self.jobs[item.callspec.id]
-        if call.when == "call":
-            job.has_ended_well = not call.excinfo or call.excinfo.errisinstance(
-                pytest.skip.Exception
-            )
-            if job.result:
-                self.on_result(job)
+    def pytest_runtest_makereport(self, item: Any, call: pytest.CallInfo[None]) -> None:
+        if call.when != "call":
+            return
+        job, error = item.callspec.params["job"], call.excinfo
+        job.has_ended_well = error is None or error.errisinstance(pytest.skip.Exception)
+        if job.result:
+            self.on_result(job)
 
 
 def run_jobs(
     jobs: Sequence[Job], on_result: Callable[[Job], None], pytest_arguments: Sequence[str] = ()
 ) -> int:
     """Runs `jobs`, going on after a failure, and returns pytest's exit status."""
-    arguments = [__file__, "--no-header", "--tb=short", "--disable-warnings", "--benchmark-quiet"]
-    arguments += [
-        "-p",
-        "no:cacheprovider",
-        "-p",
-        "no:logging",
-        "-q",
-        "-s",
-        "-rfs",
-        *pytest_arguments,
-    ]
-    return int(pytest.main(arguments, plugins=[JobsPlugin(jobs, on_result)]))
+    arguments = [__file__, "-q", "--capture=no", "-rfs", "--tb=short", "--disable-warnings"]
+    arguments += ["--benchmark-quiet", "-p", "no:cacheprovider", "-p", "no:logging"]
+    return int(pytest.main([*arguments, *pytest_arguments], plugins=[JobsPlugin(jobs, on_result)]))
 
 
 def test_workload(request: pytest.FixtureRequest, job: Job) -> None:

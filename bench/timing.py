@@ -59,6 +59,13 @@ class Runner:
             self.run()
         self.best_seconds = min(self.best_seconds, (time.perf_counter() - start) / calls)
 
+    def take_warm_look(self) -> None:
+        """After a slow first call, one turn is too short to judge a quick call by."""
+        calls = self.calls_per_turn
+        self.take_turn()
+        if self.calls_per_turn > 2 * calls:
+            self.take_turn()
+
     def _wait_for_device(self) -> None:
         if self.device == "cuda":
             torch.cuda.synchronize()
@@ -86,7 +93,7 @@ def time_workload(
     needs_warm_look = device != "cpu" or quickest < LONG_CALL_SECONDS
     for name, runner in [*contenders.items(), *baselines.items()]:
         if needs_warm_look or name.startswith(COMPILING):
-            runner.take_turn()
+            runner.take_warm_look()
 
     def still_running() -> list[Runner]:
         unbeaten = [peer for name, peer in peers.items() if not _is_beaten(name, peers)]

@@ -11,26 +11,24 @@ import fastconvlstm
 from bench.registry import Call, Settings, Suite, Workload
 from bench.report import OURS, Result
 from bench.tables import Columns, format_ratio, format_seconds, markdown_table
-from bench.tree_crf.case import DECODING, TRAINING, Tensors
+from bench.tree_crf.case import DECODING, TRAINING
 from bench.tree_crf.workloads import PUBLISHED, Ours, build
 from fastconvlstm import compat, functional
 
 CASE = PUBLISHED["tagging"]
 OP = "op"
+MODULES: dict[str, Callable[[int], Any]] = {
+    "ChainCRF": fastconvlstm.ChainCRF,
+    "compat.CRF": partial(compat.CRF, batch_first=True),
+}
 
 
-def _module(tensors: Tensors, is_compat: bool, is_masked: bool) -> tuple[Any, Tensor | None]:
+def build_module(make: Callable[[int], Any], mode: str, is_masked: bool) -> Call:
     """The mask hides no step, so that the work is the op's."""
-    make = partial(compat.CRF, batch_first=True) if is_compat else fastconvlstm.ChainCRF
-    module = make(CASE.labels)
+    tensors, module = CASE.tensors(requires_grad=mode == TRAINING), make(CASE.labels)
+    mask = torch.ones_like(tensors.labels, dtype=torch.bool) if is_masked else None
     for parameter in module.parameters():
         torch.nn.init.normal_(parameter)
-    return module, torch.ones_like(tensors.labels, dtype=torch.bool) if is_masked else None
-
-
-def build_module(mode: str, is_compat: bool, is_masked: bool) -> Call:
-    tensors = CASE.tensors(requires_grad=mode == TRAINING)
-    module, mask = _module(tensors, is_compat, is_masked)
     trained = [tensors.emissions, *module.parameters()]
 
     def train() -> Sequence[Tensor]:
@@ -51,8 +49,8 @@ def build_query(name: str, *arguments: int, with_gradient: bool = False) -> Call
 def workloads(settings: Settings) -> Iterator[Workload]:
     """A workload's mode is the call of the op that it is set against."""
     calls = [
-        (name + "-masked" * is_masked, mode, partial(build_module, mode, is_compat, is_masked))
-        for name, is_compat in (("ChainCRF", False), ("compat.CRF", True))
+        (name + "-masked" * is_masked, mode, partial(build_module, make, mode, is_masked))
+        for name, make in MODULES.items()
         for is_masked in (False, True)
         for mode in (TRAINING, DECODING)
     ]

@@ -168,6 +168,24 @@ def test_every_workload_has_ours_and_a_name_of_its_own(name):
     assert all(OURS in workload.contenders for workload in workloads)
 
 
+@pytest.mark.parametrize(
+    "name", [name for name in suite_names() if "cpu" in load_suite(name).devices]
+)
+def test_every_suite_lays_out_its_results_and_has_a_place_in_the_docs(name):
+    results = [
+        Result(
+            *(workload.name, workload.mode, threads, workload.shape),
+            seconds={each: 1 / threads if each == OURS else 7.0 for each in workload.contenders},
+            baseline_seconds=dict.fromkeys(workload.baselines, 0.5),
+            peak_bytes=dict.fromkeys(workload.contenders, 2**20),
+        )
+        for threads in (1, 2)
+        for workload in load_suite(name).workloads(Settings(count=10))
+    ]
+    assert re.search(r"\dx|MiB", render(Report(name, "cpu", "", "", results)))
+    assert f"<!-- bench cpu-{name} -->" in (ROOT / "docs/benchmarks.md").read_text("utf-8")
+
+
 def test_a_seed_fixes_the_sweep_and_the_cap_holds():
     def draw(seed):
         workloads = load_suite("sweep").workloads(Settings(seed=seed, count=30, max_gflop=0.5))
