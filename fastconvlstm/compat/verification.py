@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from fastconvlstm.functional.recurrent import to_hx
 from fastconvlstm.nn.recurrent import Recurrent
+from fastconvlstm.nn.recurrent_stack import RecurrentStack
 from fastconvlstm.nn.recurrent_step import RecurrentStep
 from fastconvlstm.ops.arguments import check_shape
 
@@ -89,14 +90,19 @@ def check_conversion(
     return largest
 
 
-def _step(module: Recurrent, frame: Tensor, starts: list[Tensor] | None) -> list[Tensor]:
-    """The states, in and out, have a first axis for the layers, also for a cell."""
+def _step(module: Any, frame: Tensor, starts: list[Tensor] | None) -> list[Tensor]:
+    """The states, in and out, have a first axis for the layers, also for a cell.
+
+    A subclass may only adapt the arguments to its model, so its own `forward` is passed over.
+    """
     input = frame if module.in_channels else None
     if isinstance(module, RecurrentStep):
-        ends = module(input, starts and to_hx([start[0] for start in starts]))
+        ends = RecurrentStep.forward(
+            module, input, starts and to_hx([start[0] for start in starts])
+        )
         return [end[None] for end in ([ends] if isinstance(ends, Tensor) else ends)]
     frames = None if input is None else input.unsqueeze(int(bool(module.batch_first)))
-    _, ends = module(frames, starts and to_hx(starts), steps=1)
+    _, ends = RecurrentStack.forward(module, frames, starts and to_hx(starts), steps=1)
     return [ends] if isinstance(ends, Tensor) else list(ends)
 
 

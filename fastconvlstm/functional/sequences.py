@@ -209,6 +209,11 @@ def _mask_from_lengths(lengths: Any, steps: int, batch_size: int, device: torch.
 
 def pad_packed(packed: PackedSequence, map_axes: int) -> tuple[Tensor, Tensor, tuple[Tensor, ...]]:
     """Gives the frames, (T, B, ...), their mask, and the index that packs them again."""
+    if torch.compiler.is_exporting():
+        raise TypeError(
+            "input: expected padded frames, with lengths as a tensor, since a PackedSequence "
+            "cannot be exported, got one"
+        )
     data, batch_sizes, sorted_indices, unsorted_indices = packed
     if data.dim() != map_axes + 2:
         raise ValueError(

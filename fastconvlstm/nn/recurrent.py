@@ -165,6 +165,8 @@ def _is_public(kind: type) -> bool:
 
 @torch.no_grad()
 def _fill_by_gate(bias: Tensor, starts: list[float]) -> None:
+    if getattr(bias, "_is_hf_initialized", False):
+        return  # Loaded by transformers, which makes the functions of `nn.init` skip it too.
     values = torch.tensor(starts, device=bias.device, dtype=bias.dtype)
     values = values.repeat_interleave(bias.shape[0] // len(starts))
     if hasattr(bias, "device_mesh"):  # Sharded by FSDP, where a write to a slice would be lost.

@@ -104,6 +104,12 @@ def test_a_traced_layer_runs_new_frames_of_its_own_length_only():
         traced(make_frames(5))
 
 
+def test_exporting_a_packed_sequence_names_the_way_that_works():
+    packed = nn.utils.rnn.pack_sequence([make_frames(2)[:, 0]])
+    with pytest.raises(TypeError, match="input: expected padded frames, with lengths"):
+        torch.export.export(ConvLSTM(3, 5), (packed,))
+
+
 @pytest.mark.parametrize(
     "module",
     [ConvLSTM(3, 5), ConvGRUCell(3, 5), compat.ConvLSTM(3, 5, 3, 1), compat.ConvLSTMCell(3, 5, 3)],

@@ -67,6 +67,31 @@ def test_a_layer_made_on_the_meta_device_starts_like_any_other(op):
     assert_same(layer.state_dict(), expected.state_dict(), 0)
 
 
+def test_from_pretrained_keeps_what_it_loads_and_starts_the_rest(tmp_path):
+    transformers = pytest.importorskip("transformers")
+
+    class Model(transformers.PreTrainedModel):
+        config_class = transformers.PretrainedConfig
+
+        def __init__(self, config, num_layers=1):
+            super().__init__(config)
+            self.layer = LAYERS["conv_lstm"](num_layers=num_layers)
+            self.post_init()
+
+        def _init_weights(self, module):
+            if isinstance(module, ConvLSTM):
+                module.reset_parameters()
+
+    saved = Model(transformers.PretrainedConfig())
+    for parameter in saved.parameters():
+        parameter.detach().normal_()
+    saved.save_pretrained(tmp_path)
+    deeper = Model.from_pretrained(tmp_path, 2).layer
+    assert_same(list(deeper.parameters())[:4], list(saved.parameters()), 0)
+    assert deeper.bias_l1.tolist() == [0] * 5 + [1] * 5 + [0] * 10
+    assert deeper.weight_hh_l1.abs().max().item() == pytest.approx((6 / 225) ** 0.5, rel=0.05)
+
+
 def test_lengths_masks_and_packing_never_read_a_device_tensor():
     """A meta tensor has no values, so a read that would stall a GPU raises here."""
     layer, frames = ConvGRU(3, 5, device="meta"), torch.empty(4, 2, 3, 6, 7, device="meta")
