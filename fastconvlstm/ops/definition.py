@@ -43,6 +43,7 @@ class Definition:
             `reference` instead of the kernels. Sizes may be symbolic.
         reference_is_slow: Whether to warn when a call has to fall back on `reference`.
         tags: Such as ``torch.Tag.cudagraph_unsafe``.
+        backward_tags: Further tags for the backward op alone.
     """
 
     name: str
@@ -66,3 +67,4 @@ class Definition:
     declines: Callable[[Any, Any], bool] = lambda operands, options: False
     reference_is_slow: bool = True
     tags: tuple[torch.Tag, ...] = ()
+    backward_tags: tuple[torch.Tag, ...] = ()

@@ -71,9 +71,10 @@ class TorchOps:
         name = definition.name + suffix
         arguments = [*schema.declare(definition.operands), *schema.declare(definition.options)]
         arguments += [*extras, "str fingerprint"]
+        tags = (*definition.tags, *(definition.backward_tags if suffix == "_backward" else ()))
         _library.define(
             f"{name}({', '.join(arguments)}) -> {schema.declare_results(*returned)}",
-            tags=(torch.Tag.pt2_compliant_tag, *definition.tags),
+            tags=(torch.Tag.pt2_compliant_tag, *tags),
         )
         return getattr(torch.ops.fastconvlstm, name).default
 
@@ -123,7 +124,8 @@ class TorchOps:
         gradients = definition.allocate_gradients(operands, options, wanted)
         if is_real:
             self._check_against_forward(operands, options, saved, incoming)
-            definition.backward(operands, options, contiguous(saved), incoming, gradients, None)
+            saved = saved._make(contiguous(saved))
+            definition.backward(operands, options, saved, incoming, gradients, None)
         return schema.to_returned(gradients, _first(operands))
 
     def _check_against_forward(
@@ -147,9 +149,9 @@ class TorchOps:
             _check_like(f"grad_{name}", tensor, model, FLOAT_DTYPES, device)
 
 
-def contiguous(tensors: Any) -> Any:
+def contiguous(tensors: Sequence[Tensor | None]) -> list[Tensor | None]:
     """Hooks on saved tensors, such as those that offload them, may change their strides."""
-    return tensors._make([None if each is None else each.contiguous() for each in tensors])
+    return [None if each is None else each.contiguous() for each in tensors]
 
 
 def _first(operands: Any) -> Tensor:

@@ -1,6 +1,6 @@
 """Makes a `Definition` callable: picks the way to its kernels, and differentiates it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -22,13 +22,17 @@ from fastconvlstm.ops.torch_internals import (
 )
 from fastconvlstm.ops.weight_cache import Slot
 
+# Makes a named tuple faster than its constructor does.
+_new_tuple: Callable[[Any, Any], Any] = tuple.__new__
+
 
 class Op:
     """A registered op. Calling it with its operands and options gives its results."""
 
     def __init__(self, definition: Definition) -> None:
         self.definition = definition
-        self._differentiable = len(definition.gradients._fields)
+        self._operand_count = len(definition.operands._fields)
+        self._gradient_count = len(definition.gradients._fields)
         self._torch_ops = TorchOps(definition, self._run_composite)
         # The class's name is the one that `grad_fn` and anomaly detection show.
         methods = {"forward": staticmethod(self._record), "backward": staticmethod(self._backward)}
@@ -51,9 +55,10 @@ class Op:
         if options.backend == "reference":
             return self._run_reference(operands, options)
         slot = None if definition.find_slot is None else definition.find_slot(operands)
-        sources = operands[: self._differentiable]
+        sources = operands[: self._gradient_count]
         if needs_gradients(sources):
-            return definition.results._make(self._apply(*sources, (operands, options, True, slot)))
+            results = self._apply(*sources, (operands, options, True, slot))
+            return _new_tuple(definition.results, results)
         return self._run_forward(operands, options, None, slot)
 
     def _run_composite(self, operands: Any, options: Any) -> Any:
@@ -63,7 +68,7 @@ class Op:
             or self.definition.declines(operands, options)
         ):
             return self._run_reference(operands, options)
-        sources = operands[: self._differentiable]
+        sources = operands[: self._gradient_count]
         if needs_gradients(sources):
             return self._apply(*sources, (operands, options, False, None))
         return self._torch_ops.forward(operands, options, False)[0]
@@ -110,40 +115,39 @@ class Op:
         return tuple(results)
 
     def _backward(self, ctx: Any, *grad_results: Tensor | None) -> tuple[Tensor | None, ...]:
-        definition, tensors, options, slot = (
-            self.definition,
-            ctx.saved_tensors,
-            ctx.options,
-            ctx.slot,
-        )
+        definition, tensors = self.definition, ctx.saved_tensors
+        options, slot, wanted = ctx.options, ctx.slot, ctx.needs_input_grad[:-1]
         if slot is not None and not is_compiling() and not is_graph_retained():
             ctx.slot = None  # Freed with the saved tensors, although the node may live on.
-        saved_start = len(definition.operands._fields)
-        operands = definition.operands(*tensors[:saved_start])
-        saved = definition.saved(*tensors[saved_start:])
-        wanted = ctx.needs_input_grad[:-1]
-        is_direct = may_skip_dispatcher((*tensors, *grad_results))
-        incoming = definition.results(*(grad_results if is_direct else map(_dense, grad_results)))
+        for gradient in grad_results:
+            if gradient is not None:
+                break
+        else:
+            return (None,) * (len(wanted) + 1)
 
         cause = "a second derivative" if torch.is_grad_enabled() else active_transform()
-        if cause is None and not is_direct and _are_batched(incoming):
-            cause = "batched gradients"
-        if all(gradient is None for gradient in incoming):
-            gradients: Sequence[Tensor | None] = (None,) * len(wanted)
-        elif cause is not None:
-            self._report_reference(operands, options, "backward", cause)
-            gradients = self._differentiate_reference(operands, options, incoming, wanted)
-        elif is_direct:
-            gradients = definition.allocate_gradients(operands, options, wanted)
-            call = operands, options, contiguous(saved), incoming, gradients, slot
-            if is_profiling():
-                with record_function(f"fastconvlstm::{definition.name}_backward"):
-                    definition.backward(*call)
-            else:
-                definition.backward(*call)
+        operand_values, saved_values = (
+            tensors[: self._operand_count],
+            tensors[self._operand_count :],
+        )
+        if cause is not None or not may_skip_dispatcher((*tensors, *grad_results)):
+            operands, saved = definition.operands(*operand_values), definition.saved(*saved_values)
+            incoming = definition.results(*map(_dense, grad_results))
+            if cause is None and not _are_batched(incoming):
+                return (*self._torch_ops.backward(operands, options, saved, incoming, wanted), None)
+            self._report_reference(operands, options, "backward", cause or "batched gradients")
+            return (*self._differentiate_reference(operands, options, incoming, wanted), None)
+
+        operands = _new_tuple(definition.operands, operand_values)
+        saved = _new_tuple(definition.saved, contiguous(saved_values))
+        incoming = _new_tuple(definition.results, grad_results)
+        gradients = definition.allocate_gradients(operands, options, wanted)
+        if is_profiling():
+            with record_function(f"fastconvlstm::{definition.name}_backward"):
+                definition.backward(operands, options, saved, incoming, gradients, slot)
         else:
-            gradients = self._torch_ops.backward(operands, options, saved, incoming, wanted)
-        return (*[gradients[at] if wanted[at] else None for at in range(len(wanted))], None)
+            definition.backward(operands, options, saved, incoming, gradients, slot)
+        return (*gradients, None)
 
     def _differentiate_reference(
         self, operands: Any, options: Any, incoming: Any, wanted: Sequence[bool]
