@@ -58,7 +58,7 @@ def convert_state_dict(
     for prefix, module in targets:
         if getattr(module, "bidirectional", False):
             raise ValueError(f"model: expected layers with one direction, got {module}")
-        weights = {}
+        weights: dict[str, Any] = {}
         for layer, suffix in enumerate(module._suffixes):
             place = _locate(converted, prefix, layer, by_gates[module._cell().gates])
             weights |= StoredCell(converted, *place, module).convert(suffix)

@@ -216,7 +216,9 @@ class ConvLSTM(nn.Module):
 def _run_cell(cell: Any, frames: Tensor, state: Any) -> tuple[Tensor, State]:
     if _runs_as(cell, (ConvLSTMCell.forward,)) and (call := cell._fuse(cell.conv, frames, state)):
         settings = _STEP_SETTINGS[cell.conv.padding_mode]
-        return run_sequence(*call, settings._replace(return_sequences=True, batch_major=True))
+        input, weights, hx = call
+        settings = settings._replace(return_sequences=True, batch_major=True)
+        return run_sequence(input, weights, hx, settings)
     if state is None:
         state = cell.init_hidden(len(frames), frames.shape[3:])
     outputs = []

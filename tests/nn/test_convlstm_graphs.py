@@ -8,7 +8,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.export import Dim
 
 import fastconvlstm
-from fastconvlstm import ConvLSTM, ConvLSTMCell
+from fastconvlstm import ConvGRU, ConvGRUCell, ConvLSTM, ConvLSTMCell
 from tests.agreement import assert_same, with_gradients
 
 EVERYTHING = {"num_layers": 2, "bidirectional": True, "peephole": True, "batch_first": True}
@@ -28,11 +28,15 @@ def ops_of(graph):
 
 
 @pytest.mark.parametrize(
-    "options",
-    [EVERYTHING, {"recompute": True}, {"stride": 2, "num_layers": 2, "return_sequences": False}],
+    ("kind", "options"),
+    [
+        (ConvLSTM, EVERYTHING),
+        (ConvGRU, {"recompute": True, "reset_after": True}),
+        (ConvLSTM, {"stride": 2, "num_layers": 2, "return_sequences": False}),
+    ],
 )
-def test_one_graph_serves_any_batch_and_length(options):
-    layer, counter = ConvLSTM(3, 5, **options), CompileCounterWithBackend("aot_eager")
+def test_one_graph_serves_any_batch_and_length(kind, options):
+    layer, counter = kind(3, 5, **options), CompileCounterWithBackend("aot_eager")
     compiled = torch.compile(layer, fullgraph=True, backend=counter)
     counts = []
     for first, second in ((10, 2), (11, 4), (9, 3), (18, 5), (13, 2)):
@@ -45,6 +49,16 @@ def test_one_graph_serves_any_batch_and_length(options):
         counts.append(counter.frame_count)
     assert counts == [1, 2, 2, 2, 2]  # The first graph has fixed sizes.
     assert len(ops_of(counter.graphs[-1].graph)) == len(layer._suffixes)
+
+
+def test_one_graph_serves_any_map_size_behind_a_stride():
+    cell, counter = ConvGRUCell(3, 5, stride=2), CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(cell, fullgraph=True, dynamic=True, backend=counter)
+    for size in (9, 11, 12, 14):  # "same" pads odd and even sizes differently.
+        frame = torch.randn(2, 3, size, size + 7)
+        hidden = cell(frame).detach()
+        assert_same(compiled(frame, hidden), cell(frame, hidden))
+    assert counter.frame_count == 1
 
 
 def test_inductor_trains_and_infers():

@@ -70,7 +70,7 @@ def test_onnx_takes_lengths_reverses_and_decodes():
 
 
 def test_an_exported_program_converts_to_onnx():
-    layer = ConvLSTM(3, 5).eval()
+    layer = ConvLSTM(3, 5, stride=2).eval()
     program = torch.export.export(layer, (make_frames(4),), dynamic_shapes=({0: Dim("steps")},))
     frames = make_frames(6)
     assert_same(export_to_onnx(program)(frames), layer(frames))

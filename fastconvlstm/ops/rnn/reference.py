@@ -33,12 +33,16 @@ def _reorder_gates(tensor: Tensor, order: str, new_order: str, axis: int = 0) ->
 
 def conv_rnn(operands: Operands, options: Options) -> Results:
     operands = _prepare(operands, options)
-    is_open_ended = isinstance(options.steps, torch.SymInt) and torch.onnx.is_in_onnx_export()
+    is_open_ended = isinstance(options.steps, torch.SymInt) and (
+        torch.compiler.is_exporting() or torch.onnx.is_in_onnx_export()
+    )
+    if is_open_ended and torch.onnx.is_in_onnx_export():  # Which fails on a scan with gradients.
+        operands = Operands._make(each if each is None else each.detach() for each in operands)
     run = _scan if is_open_ended else _loop
-    states, output = run(operands, options, _first_states(operands, options))
+    (*others, last), output = run(operands, options, _first_states(operands, options))
     # A copy, since autograd may have saved the last state and users may change it in place.
-    last = states[-1].to(options.state_dtype, copy=True).contiguous()
-    return Results(output, *(state.to(options.dtype).contiguous() for state in states[:-1]), last)
+    ends = [state.to(options.dtype) for state in others] + [last.to(options.state_dtype, copy=True)]
+    return Results(output, *(state.contiguous() for state in ends))
 
 
 def _loop(operands: Operands, options: Options, states: States) -> tuple[States, Tensor | None]:
@@ -58,9 +62,9 @@ def _loop(operands: Operands, options: Options, states: States) -> tuple[States,
 
 
 def _scan(operands: Operands, options: Options, states: States) -> tuple[States, Tensor | None]:
-    """`_loop` as one op, which becomes ONNX's Scan and so leaves the number of steps open."""
+    """`_loop` as one op, which leaves an exported graph's number of steps open."""
     present = operands._replace(h_0=None, c_0=None)._asdict()
-    constants = {name: each.detach() for name, each in present.items() if each is not None}
+    constants = {name: each for name, each in present.items() if each is not None}
     sequences = {name: constants.pop(name) for name in ("input", "mask") if name in constants}
     names, count = [*sequences, *constants], len(states)
     in_order = [each.flip(0) if options.reverse else each for each in sequences.values()]
@@ -75,13 +79,16 @@ def _scan(operands: Operands, options: Options, states: States) -> tuple[States,
 
     results = flat_scan(
         step,
-        [state.detach().clone(memory_format=torch.contiguous_format) for state in states],
+        [state.clone(memory_format=torch.contiguous_format) for state in states],
         in_order or [torch.arange(options.steps, device=operands.weight_hh.device)],
         tuple(constants.values()),
     )
     if not options.return_sequences:
         return tuple(results), None
-    return tuple(results[:count]), results[count].flip(0) if options.reverse else results[count]
+    output = results[count].flip(0) if options.reverse else results[count]
+    if options.batch_major:
+        output = output.transpose(0, 1).contiguous().transpose(0, 1)
+    return tuple(results[:count]), output
 
 
 def _prepare(operands: Operands, options: Options) -> Operands:
