@@ -88,6 +88,16 @@ def test_narrower_input_is_promoted_as_in_the_original(dtype):
         assert_same(*(cell(*call) for cell in cells))
 
 
+def test_a_state_may_be_stacked_and_c_may_broadcast_as_in_the_original(frames):
+    original, cell = JoinedCell(3, 5, 3, "conv", "ifog"), compat.ConvLSTMCell(3, 5, 3)
+    cell.load_state_dict(original.state_dict())
+    stacked = torch.randn(2, 2, 5, 6, 7)
+    for state in (stacked, (stacked[0], torch.randn(5, 1, 1))):
+        assert_same(cell(frames[:, 0], state), original(frames[:, 0], state))
+    with pytest.raises(ValueError, match=r"c_0: expected shape \(2, 5, 6, 7\)"):
+        cell(frames[:, 0], (stacked[0], stacked[1, :, :4]))
+
+
 def test_the_older_signature_starts_with_the_input_size(frames):
     original = NdrplzStack(3, [5, 4], [3, 3])
     sizes = {"input_dim": 3, "hidden_dim": [5, 4], "kernel_size": (3, 3), "num_layers": 2}

@@ -55,7 +55,7 @@ class Forecaster(nn.Module):
 
 
 def test_onnx_runs_a_layer_at_other_lengths_batches_and_map_sizes():
-    layer = ConvLSTM(3, 5, (3, 2), peephole=True).eval()
+    layer = ConvLSTM(3, 5, (3, 2), peephole=True, stride=(2, 1)).eval()
     sizes = (dict.fromkeys((0, 1, 3, 4), Dim.DYNAMIC),)
     run = export_to_onnx(layer, (make_frames(4),), dynamic_shapes=sizes)
     for frames in (make_frames(1, 1), make_frames(9, 3, (9, 5))):

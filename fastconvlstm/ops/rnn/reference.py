@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastconvlstm.ops.conv.reference import convolve, same_margins
+from fastconvlstm.ops.conv.reference import convolve, pad, same_margins
 from fastconvlstm.ops.rnn.cells import CELLS
 from fastconvlstm.ops.rnn.cells.cell import States, Step
 from fastconvlstm.ops.rnn.problem import Operands, Options, Results
@@ -156,6 +156,9 @@ def _convolve_input(weight_ih: Tensor | None, options: Options, frame: Tensor) -
     if not options.has_geometry():
         return _convolve(weight_ih, options, frame)
     margins = list(zip(options.padding_before, options.padding_after, strict=True))
+    if any(isinstance(size, torch.SymInt) for size in options.padding_after):
+        # "same" with a stride depends on the map's size, which a convolution's own padding cannot.
+        frame, margins = pad(frame, margins, options.padding_mode), [(0, 0)] * len(margins)
     return convolve(
         frame, weight_ih, margins, options.padding_mode, options.stride, options.dilation
     )

@@ -13,11 +13,11 @@ from unittest import mock
 
 import torch
 
+from fastconvlstm.ops.conv.reference import PADDING_MODES
 from fastconvlstm.ops.rnn import op, reference, route
 from fastconvlstm.ops.rnn.cells import CELLS
 from fastconvlstm.ops.rnn.problem import (
     ACTIVATIONS,
-    PADDING_MODES,
     Gradients,
     Operands,
     Options,
