@@ -7,7 +7,7 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from fastconvlstm.ops.crf import op, scoring
-from fastconvlstm.ops.crf.inputs import Counts, Indices, as_indices, make_problem, with_gold
+from fastconvlstm.ops.crf.inputs import Counts, Indices, make_problem, with_gold
 
 
 class Options(TypedDict, total=False):
@@ -113,10 +113,7 @@ def tree_crf_score(
         >>> tree_crf_score(torch.ones(1, 2, 2), 5 * torch.eye(2), [-1, 0], torch.tensor([[1, 1]]))
         tensor([7.])
     """
-    return scoring.score(
-        make_problem(emissions, transitions, parents, **options),
-        as_indices("labels", labels, emissions.device),
-    )
+    return scoring.score(make_problem(emissions, transitions, parents, **options), labels)
 
 
 def tree_crf_marginals(

@@ -82,8 +82,8 @@ class ChainCRF(CRFBase):
             start=self.start,
             end=self.end,
             mask=mask,
-            allowed_start=self.allowed_start,
-            allowed_end=self.allowed_end,
+            allowed_start=self._buffers["allowed_start"],
+            allowed_end=self._buffers["allowed_end"],
         )
 
     def extra_repr(self) -> str:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from fastconvlstm.ops.arguments import check_dtype, check_tensor
 from fastconvlstm.ops.crf import op, scoring
-from fastconvlstm.ops.crf.inputs import Indices, as_indices, as_tensor, make_problem, with_gold
+from fastconvlstm.ops.crf.inputs import Indices, as_tensor, make_problem, with_gold
 from fastconvlstm.ops.crf.problem import Problem
 
 Shape = tuple[int, ...]
@@ -45,8 +45,7 @@ class CRFBase(nn.Module, abc.ABC):
 
     def score(self, emissions: Tensor, labels: Tensor, **structure: Any) -> Tensor:
         """The scores of given labellings: (B,) for `labels` (B, N), or (B, S) for (B, S, N)."""
-        problem = self._problem(emissions, **structure)
-        return scoring.score(problem, as_indices("labels", labels, emissions.device))
+        return scoring.score(self._problem(emissions, **structure), labels)
 
     def marginals(self, emissions: Tensor, **structure: Any) -> Tensor:
         """The probability of each label at each node, (B, N, K)."""
@@ -98,7 +97,7 @@ class CRFBase(nn.Module, abc.ABC):
                 f"got {type(edge_types).__name__}"
             )
         transitions: Tensor = self.transitions
-        allowed = self.allowed
+        allowed = self._buffers["allowed"]  # As an attribute, a buffer takes a microsecond.
         if allowed is not None and allowed.dim() == 3:  # The kernels take one for all tables.
             transitions, allowed = torch.where(allowed, transitions, -math.inf), None
         problem = make_problem(

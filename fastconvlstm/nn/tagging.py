@@ -1,12 +1,20 @@
 """The transitions that the usual schemes for tagging spans allow."""
 
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from typing import NamedTuple, TypedDict
 
 import torch
 from torch import Tensor
 
 from fastconvlstm.ops.arguments import check_choice
+
+
+class Constraints(TypedDict):
+    """Keyword arguments of :class:`ChainCRF`."""
+
+    allowed: Tensor
+    allowed_start: Tensor
+    allowed_end: Tensor
 
 
 class _Scheme(NamedTuple):
@@ -26,15 +34,13 @@ _SCHEMES = {
 }
 
 
-def tag_constraints(tags: Iterable[str] | Mapping[int, str], scheme: str) -> dict[str, Tensor]:
+def tag_constraints(tags: Iterable[str] | Mapping[int, str], scheme: str) -> Constraints:
     """The constraints under which a :class:`ChainCRF` only gives well-formed spans.
 
-    | Scheme | Rule |
-    |---|---|
-    | ``"BIO"`` (IOB2) | A span is B, then any number of I |
-    | ``"IOB1"`` | A span is all I, but starts with B right after a span of its type |
-    | ``"BIOES"`` | A span is S alone, or B, any number of I, then E |
-    | ``"BILOU"`` | The same, with U for S and L for E |
+    - ``"BIO"`` (IOB2): a span is B, then any number of I.
+    - ``"IOB1"``: a span is all I, but starts with B right after a span of its type.
+    - ``"BIOES"``: a span is S alone; or B, any number of I, then E.
+    - ``"BILOU"``: the same, with U for S and L for E.
 
     Args:
         tags: the name of each label in order, or a mapping from 0, 1, ... to names, such as a

@@ -106,13 +106,14 @@ class TreeCRF(CRFBase):
         mask: Tensor | None = None,
         edge_types: Indices | None = None,
     ) -> Problem:
-        tree = self.parents if parents is None else parents
+        own_tree, counts = self._buffers["parents"], self._buffers["label_counts"]
+        tree = own_tree if parents is None else parents
         if tree is None:
             raise ValueError("parents: expected a tree, since the module has none, got None")
         problem = self._make_problem(
-            emissions, tree, edge_types, start=self.start, mask=mask, num_labels=self.label_counts
+            emissions, tree, edge_types, start=self.start, mask=mask, num_labels=counts
         )
-        if parents is None and emissions.shape[1] != len(tree):
+        if tree is own_tree and emissions.shape[1] != own_tree.shape[0]:
             raise ValueError(
                 f"emissions: expected the tree's {len(tree)} nodes, got {emissions.shape[1]}"
             )

@@ -30,6 +30,7 @@ def test_the_state_dict_keeps_its_names_and_shapes(arguments, shared, shapes):
     assert {name: value.shape for name, value in state.items()} == shapes
 
 
+@pytest.mark.too_slow_to_interpret
 def test_the_methods_are_the_functions_on_its_parameters(device):
     allowed = torch.rand(4, 3, 3) < 0.7
     allowed[:, 0, 0] = True

@@ -1,5 +1,6 @@
 """The CRF's queries as ops of the registration layer."""
 
+import operator
 import typing
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -18,7 +19,7 @@ from fastconvlstm.ops.backends import select_backend
 from fastconvlstm.ops.crf import passes, reference
 from fastconvlstm.ops.crf.checks import REDUCTIONS, check_problem
 from fastconvlstm.ops.crf.problem import Gradients, Problem
-from fastconvlstm.ops.crf.route import load_backend, make_dense
+from fastconvlstm.ops.crf.route import load_backend
 from fastconvlstm.ops.definition import Definition
 from fastconvlstm.ops.registration import Op
 
@@ -56,10 +57,6 @@ def _problem(operands: Any, options: Options) -> Problem:
     return Problem._make((*operands[: len(_TENSORS)], options.reverse))
 
 
-def _dense_problem(operands: Any, options: Options) -> Problem:
-    return _problem(make_dense(operands), options)
-
-
 def _define(name: str, check: Callable[[Any, Options], None] | None = None, **fields: Any) -> Op:
     def check_call(operands: Any, options: Options) -> None:
         check_problem(_problem(operands, options))
@@ -87,27 +84,27 @@ def _define(name: str, check: Callable[[Any, Options], None] | None = None, **fi
 def _allocate_gradients(operands: Any, options: Options, wanted: Sequence[bool]) -> Gradients:
     emissions, transitions, start, end = operands[:4]
     return Gradients(
-        emissions.new_empty(emissions.shape),
-        transitions.new_empty(transitions.shape) if wanted[1] else None,
-        start.new_empty(start.shape) if wanted[2] and start is not None else None,
-        end.new_empty(end.shape) if wanted[3] and end is not None else None,
+        emissions.new_empty(*emissions.shape),
+        transitions.new_empty(*transitions.shape) if wanted[1] else None,
+        start.new_empty(*start.shape) if wanted[2] and start is not None else None,
+        end.new_empty(*end.shape) if wanted[3] and end is not None else None,
     )
 
 
-def _define_sum(
-    query: str, plain: Callable[..., Tensor], axes: Sequence[int], tags: Sequence[torch.Tag] = ()
-) -> Op:
+def _define_sum(query: str, plain: Callable[..., Tensor], axes: Sequence[int], **fields: Any) -> Op:
     """A query with gradients. Its result has the sizes of those `axes` of the emissions."""
     is_value = query == "forward"  # The loss or the log-partition, which may be reduced.
     backward_kernel = "backward" if is_value else f"{query}_backward"
+    pick_sizes = operator.itemgetter(*axes)
 
     def run_reference(problem: Problem, options: Options) -> Tensor:
         return plain(problem, options.reduction) if is_value else plain(problem)
 
     def allocate_results(operands: Any, options: Options) -> Result:
-        shape = operands.emissions.shape
-        sizes = [shape[axis] for axis in axes] if options.reduction == "none" else ()
-        return Result(operands.emissions.new_empty(sizes))
+        emissions = operands.emissions
+        if options.reduction != "none":
+            return Result(emissions.new_empty(()))
+        return Result(emissions.new_empty(pick_sizes(emissions.shape)))
 
     def allocate_saved(operands: Any, options: Options) -> Saved:
         if not passes.has_kernel(options.backend, backward_kernel):
@@ -116,7 +113,7 @@ def _define_sum(
         return Saved(operands.emissions.new_empty(size))
 
     def forward(operands: Any, options: Options, results: Result, saved: Any, _: Any) -> None:
-        problem = _dense_problem(operands, options)
+        problem = _problem(operands, options)
         mean = (options.reduction == "mean",) if is_value else ()
         state = None if saved is None else saved.state
         if not passes.run_kernel(options.backend, query, problem, results.result, state, *mean):
@@ -125,12 +122,13 @@ def _define_sum(
     def backward(
         operands: Any, options: Options, saved: Saved, incoming: Result, gradients: Any, _: Any
     ) -> None:
-        problem = _dense_problem(operands, options)
+        problem = _problem(operands, options)
         mean = (options.reduction == "mean",) if is_value else ()
-        state, grad = make_dense((saved.state, incoming.result))
-        check_tensor("grad_result", grad)
-        check_dtype("grad_result", grad, (problem.emissions.dtype,))
-        arguments = state, grad, *mean, gradients
+        grad = incoming.result
+        if grad is None or grad.dtype != problem.emissions.dtype:  # In a direct call of the op.
+            check_tensor("grad_result", grad)
+            check_dtype("grad_result", grad, (problem.emissions.dtype,))
+        arguments = saved.state, grad, *mean, gradients
         if not passes.run_kernel(options.backend, backward_kernel, problem, *arguments):
             passes.fill_gradients(lambda own: run_reference(own, options), problem, grad, gradients)
 
@@ -146,7 +144,7 @@ def _define_sum(
         allocate_gradients=_allocate_gradients,
         forward=forward,
         backward=backward,
-        tags=tuple(tags),
+        **fields,
     )
 
 
@@ -154,17 +152,16 @@ def _define_choice(kernel: str, plain: Callable[[Any, Options], Any], **fields: 
     """A query that picks labellings. Its kernel takes any further operands, then the results."""
 
     def forward(operands: Any, options: Options, results: Any, *_: Any) -> None:
-        dense = make_dense(operands)
-        problem, others = _problem(dense, options), dense[len(_TENSORS) :]
+        problem, others = _problem(operands, options), operands[len(_TENSORS) :]
         if not passes.run_kernel(options.backend, kernel, problem, *others, *results):
             passes.fill(results, plain(operands, options))
 
     return _define(f"tree_crf_{kernel}", reference=plain, forward=forward, **fields)
 
 
-def _allocate_labels(operands: Any, *draws: int) -> Tensor:
+def allocate_labels(operands: Any, *draws: int) -> Tensor:
     batch, nodes, _ = operands.emissions.shape
-    return operands.emissions.new_empty((batch, *draws, nodes), dtype=torch.int64)
+    return torch.empty(batch, *draws, nodes, dtype=torch.int64, device=operands.emissions.device)
 
 
 def _check_noise(operands: Any, options: Options) -> None:
@@ -177,25 +174,24 @@ def _check_noise(operands: Any, options: Options) -> None:
 
 
 VALUE = _define_sum("forward", reference.value, (0,))
-MARGINALS = _define_sum("marginals", reference.marginals, (0, 1, 2), _WAITS_FOR_DEVICE)
-PAIR_MARGINALS = _define_sum(
-    "pair_marginals", reference.pair_marginals, (0, 1, 2, 2), _WAITS_FOR_DEVICE
+MARGINALS = _define_sum(
+    "marginals", reference.marginals, (0, 1, 2), backward_tags=_WAITS_FOR_DEVICE
 )
-ENTROPY = _define_sum("entropy", reference.entropy, (0,), _WAITS_FOR_DEVICE)
+PAIR_MARGINALS = _define_sum(
+    "pair_marginals", reference.pair_marginals, (0, 1, 2, 2), backward_tags=_WAITS_FOR_DEVICE
+)
+ENTROPY = _define_sum("entropy", reference.entropy, (0,), tags=_WAITS_FOR_DEVICE)
 DECODE = _define_choice(
     "decode",
     lambda operands, options: Result(reference.decode(_problem(operands, options))),
-    allocate_results=lambda operands, options: Result(_allocate_labels(operands)),
+    allocate_results=lambda operands, options: Result(allocate_labels(operands)),
 )
 SAMPLE = _define_choice(
     "sample",
     lambda operands, options: Result(reference.sample(_problem(operands, options), operands.noise)),
     operands=SampleOperands,
     check=_check_noise,
-    allocate_results=lambda operands, _: Result(
-        _allocate_labels(operands, operands.noise.shape[1])
-    ),
-    tags=_WAITS_FOR_DEVICE,
+    allocate_results=lambda operands, _: Result(allocate_labels(operands, operands.noise.shape[1])),
 )
 TOPK = _define_choice(
     "topk",
@@ -204,7 +200,7 @@ TOPK = _define_choice(
     check=lambda operands, options: check_count("k", options.k),
     allocate_results=lambda operands, options: Ranking(
         operands.emissions.new_empty(operands.emissions.shape[0], options.k),
-        _allocate_labels(operands, options.k),
+        allocate_labels(operands, options.k),
     ),
     tags=_WAITS_FOR_DEVICE,
 )

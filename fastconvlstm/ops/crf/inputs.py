@@ -13,6 +13,7 @@ Indices = Tensor | Sequence[int] | Sequence[Sequence[int]]
 Counts = Tensor | Sequence[int]
 
 _INTEGER_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+_LABELS = Problem._fields.index("labels")
 
 
 def as_tensor(name: str, value: Any) -> Tensor:
@@ -29,25 +30,34 @@ def as_tensor(name: str, value: Any) -> Tensor:
 
 
 def _move(value: Tensor, device: torch.device | None) -> Tensor:
-    """From the CPU to the scores' device, without waiting for that device."""
-    if device is None or not value.is_cpu or device.type == "cpu":
+    """From the CPU to `device`, if one is given, without waiting for a CUDA card."""
+    if device is None or not value.is_cpu:
         return value
-    # The driver stages pageable memory before it returns, but would read pinned memory later.
-    return (value.clone() if value.is_pinned() else value).to(device, non_blocking=True)
+    # A clone is pageable, so the driver stages it at once. Pinned memory would be read later.
+    return value.clone().to(device, non_blocking=device.type == "cuda")
+
+
+def accelerator_of(emissions: Tensor) -> torch.device | None:
+    """Where indices and masks have to be moved. None on the CPU, which is quicker to tell."""
+    if not isinstance(emissions, Tensor):
+        check_tensor("emissions", emissions)
+    return None if emissions.is_cpu else emissions.device
 
 
 def as_indices(name: str, value: Any, device: torch.device | None = None) -> Tensor:
     """An int64 tensor from a tensor of any integer dtype, or from (nested) sequences of ints."""
-    value = as_tensor(name, value)
+    if not isinstance(value, Tensor):
+        value = as_tensor(name, value)
     if value.dtype != torch.int64:
         if value.numel() > 0:
             check_dtype(name, value, _INTEGER_DTYPES)
         value = value.long()
-    return _move(value, device)
+    return value if device is None else _move(value, device)
 
 
-def _as_mask(mask: Tensor, device: torch.device) -> Tensor:
-    check_tensor("mask", mask)
+def _as_mask(mask: Tensor, device: torch.device | None) -> Tensor:
+    if not isinstance(mask, Tensor):
+        check_tensor("mask", mask)
     if mask.dtype != torch.bool:
         check_dtype("mask", mask, (torch.bool, *_INTEGER_DTYPES))
         mask = mask.bool()
@@ -68,8 +78,7 @@ def make_problem(
     allowed_start: Tensor | None = None,
     allowed_end: Tensor | None = None,
 ) -> Problem:
-    check_tensor("emissions", emissions)
-    device = emissions.device
+    device = accelerator_of(emissions)
     return Problem(
         emissions,
         transitions,
@@ -88,12 +97,12 @@ def make_problem(
 def with_gold(problem: Problem, labels: Tensor) -> Problem:
     """Adds a label for each node, or if `labels` is bool a set of them."""
     check_tensor("labels", labels)
-    emissions = problem.emissions
+    emissions, device = problem.emissions, accelerator_of(problem.emissions)
     if labels.dtype != torch.bool:
-        return problem._replace(labels=as_indices("labels", labels, emissions.device))
+        return Problem(*problem[:_LABELS], as_indices("labels", labels, device))
     if labels.shape != emissions.shape:
         raise ValueError(
             f"labels: expected integers, or bool sets of the emissions' shape "
             f"{tuple(emissions.shape)}, got bool of shape {tuple(labels.shape)}"
         )
-    return problem._replace(label_sets=_move(labels, emissions.device))
+    return problem._replace(label_sets=_move(labels, device))

@@ -1,4 +1,7 @@
-"""Rewrites a problem's features in plainer terms, with torch ops that never wait for a device."""
+"""A problem's features in plainer terms, for the code that is written in torch ops.
+
+Nothing here reads a value on the host, so all of it can be traced.
+"""
 
 import math
 
@@ -69,22 +72,6 @@ def node_scores(problem: Problem, roots: Tensor) -> Tensor:
     return scores if problem.mask is None else scores.masked_fill(~problem.mask[..., None], 0)
 
 
-def chain_as_tree(problem: Problem) -> Problem:
-    """Gives a chain explicit parents, which skip the holes in its mask."""
-    if problem.parents is not None:
-        return problem
-    problem = add_end_scores(apply_constraints(problem))
-    nodes, mask = problem.emissions.shape[1], problem.mask
-    node = torch.arange(nodes, device=problem.emissions.device)
-    parents = node - 1
-    if mask is not None:
-        after_present = (mask.flip(1) if problem.reverse else mask).roll(1, 1)
-        parents = torch.where(after_present, parents, -1).cummax(1).values
-    if problem.reverse:
-        parents = torch.where(parents < 0, -1, nodes - 1 - parents).flip(-1)
-    return problem._replace(parents=parents, reverse=False)
-
-
 def gather_tables(problem: Problem) -> Problem:
     """Gives each edge its own table. An edge type out of range gets a table of NaN."""
     types, tables = problem.edge_types, problem.transitions
@@ -93,24 +80,3 @@ def gather_tables(problem: Problem) -> Problem:
     in_range = types.clamp(0, tables.shape[0] - 1)
     tables = torch.where((types == in_range)[..., None, None], tables[in_range], math.nan)
     return problem._replace(transitions=tables, edge_types=None)
-
-
-def restrict_to_label_sets(problem: Problem) -> Problem:
-    """The problem whose only labellings are the gold ones."""
-    assert problem.label_sets is not None
-    emissions = torch.where(problem.label_sets, problem.emissions, -math.inf)
-    return problem._replace(emissions=emissions, label_sets=None)
-
-
-def loss_from_totals(log_partition: Tensor, gold: Tensor) -> Tensor:
-    """Their difference, which is inf and has no gradient where the gold labels are forbidden."""
-    forbidden = (gold == -math.inf) & ~log_partition.isnan()
-    loss = (log_partition - gold).masked_fill(forbidden, math.inf)
-    return loss - loss.detach().clamp(max=0)  # Rounding must not make it negative.
-
-
-def reduce_losses(losses: Tensor, reduction: str) -> Tensor:
-    """The mean of no losses is 0."""
-    if reduction == "none":
-        return losses
-    return losses.sum() / torch.sym_max(losses.shape[0], 1) if reduction == "mean" else losses.sum()

@@ -20,6 +20,15 @@ def has_kernel(backend: str, kernel: str) -> bool:
     return hasattr(load_backend(backend), kernel)
 
 
+def _dense(argument: Any) -> Any:
+    """With its values in order in aligned memory, which nearly every tensor already has."""
+    if not isinstance(argument, Tensor):
+        return argument
+    if argument.is_contiguous() and not argument.data_ptr() % argument.itemsize:
+        return argument
+    return argument.clone(memory_format=torch.contiguous_format)
+
+
 def run_kernel(backend: str, kernel: str, problem: Problem, *arguments: Any) -> bool:
     """Returns False, having filled nothing, if the reference has to do the work."""
     function = getattr(load_backend(backend), kernel, None)
@@ -31,6 +40,8 @@ def run_kernel(backend: str, kernel: str, problem: Problem, *arguments: Any) -> 
         return False
     if problem.emissions.numel() == 0:
         return False
+    if backend != "cpu":  # The C++ makes such copies itself.
+        problem, arguments = Problem._make(map(_dense, problem)), tuple(map(_dense, arguments))
     if not function(problem, *arguments):
         check_values(problem)
         raise RuntimeError("a tensor of indices changed while a kernel was reading it")

@@ -50,15 +50,14 @@ class Gradients(NamedTuple):
 class Backend(Protocol):
     """Kernels that fill the tensors after `problem`, which has at least one sample and one node.
 
-    All tensors are contiguous. A kernel returns False, having stayed in bounds, if the parents
-    form a cycle or a parent, count, edge type or label is out of range. A back end may leave out
-    any kernel after `decode`, and the reference then does its work.
+    The tensors are contiguous, except on the CPU, whose kernels copy any that are not. A kernel
+    returns False, having stayed in bounds, if the parents form a cycle or an index is out of range.
+    A GPU cannot tell so soon, and raises the error from a later call. A back end may leave out any
+    kernel after `decode`, and the reference then does its work.
 
     In a sample whose every labelling is forbidden, probabilities, entropy and gradients are 0 and
     labels are -1. In one that reads a NaN or +inf score, they are NaN and -1.
     """
-
-    FEATURES: frozenset[str]  # Those of `ALL_FEATURES` that its kernels take.
 
     def saved_size(self, problem: Problem, query: str) -> int:
         """How many scores the kernel named `query` leaves for its backward pass.

@@ -1,78 +1,38 @@
-"""Chooses the back end of a call, and gives it the problem in a form that it takes."""
+"""Checks a call, and chooses its back end and its way there."""
 
 import functools
 import importlib
-from collections.abc import Iterable
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import torch
-from torch import Tensor
 
 from fastconvlstm.ops.arguments import check_choice
 from fastconvlstm.ops.backends import choose_backend
-from fastconvlstm.ops.crf import lowering
-from fastconvlstm.ops.crf.checks import check_indices, check_problem, promote_scores
-from fastconvlstm.ops.crf.legacy import Adapted
+from fastconvlstm.ops.crf.checks import check_problem, promote_scores
 from fastconvlstm.ops.crf.problem import Backend, Problem
 from fastconvlstm.ops.direct import may_skip_dispatcher
-from fastconvlstm.ops.torch_internals import constant_under_compile
+
+# A checked problem, its back end, and whether the call goes around the dispatcher. It is a plain
+# tuple because a tiny call would notice the making of a named one.
+Call = tuple[Problem, str, bool]
 
 _CPU = torch.device("cpu")
-
-
-class Call(NamedTuple):
-    """A checked problem and its way to the kernels."""
-
-    problem: Problem
-    backend: str
-    is_direct: bool  # Whether it goes around the dispatcher.
 
 
 @functools.cache
 def load_backend(name: str) -> Backend:
     check_choice("backend", name, ("cpu", "triton"))
     # Imported on first use, since triton is slow to load, and either may be absent.
-    module = importlib.import_module(f"{__package__}.{name}")
-    return cast(Backend, module if hasattr(module, "FEATURES") else Adapted(module))
-
-
-@constant_under_compile
-def takes(backend: str, feature: str) -> bool:
-    return backend == "reference" or feature in load_backend(backend).FEATURES
-
-
-def make_dense(tensors: Iterable[Tensor | None]) -> list[Any]:
-    """With their values in order in aligned memory, which nearly every tensor already has."""
-    return [
-        x
-        if x is None or (x.is_contiguous() and not x.data_ptr() % x.itemsize)
-        else x.clone(memory_format=torch.contiguous_format)
-        for x in tensors
-    ]
+    return cast(Backend, importlib.import_module(f"{__package__}.{name}"))
 
 
 def choose_route(problem: Problem) -> Call:
-    if (
-        problem.emissions.is_cpu
-        and may_skip_dispatcher(problem[:-1])
-        and choose_backend(_CPU) == "cpu"
-        and cast(Any, load_backend("cpu")).accepts(problem)  # Much quicker than the checks below.
-    ):
-        return Call(problem, "cpu", True)
+    is_direct = may_skip_dispatcher(problem[:-1])
+    if is_direct and problem.emissions.is_cpu and choose_backend(_CPU) == "cpu":
+        cpu: Any = load_backend("cpu")
+        if cpu.accepts(problem):  # In a quarter of the time of the checks below.
+            return problem, "cpu", True
     problem = promote_scores(problem)
     check_problem(problem)
     backend = choose_backend(problem.emissions.device)
-    if backend == "reference":
-        return Call(problem, backend, True)
-    if not takes(backend, "constraints"):
-        problem = lowering.apply_constraints(problem)
-    if not takes(backend, "chain"):
-        problem = lowering.chain_as_tree(problem)
-    if problem.edge_types is not None and not takes(backend, "edge_types"):
-        if problem.emissions.is_cpu and not torch.compiler.is_compiling():
-            check_indices(problem)
-        problem = lowering.gather_tables(problem)
-    if not may_skip_dispatcher(problem[:-1]):
-        return Call(problem, backend, False)
-    # Copied here, a strided tensor is copied once for both passes.
-    return Call(Problem._make([*make_dense(problem[:-1]), problem.reverse]), backend, True)
+    return problem, backend, is_direct or backend == "reference"

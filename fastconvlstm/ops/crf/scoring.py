@@ -8,6 +8,7 @@ from torch import Tensor
 from fastconvlstm.ops.arguments import check_tensor
 from fastconvlstm.ops.crf import lowering
 from fastconvlstm.ops.crf.checks import check_problem, check_values, promote_scores, refuse
+from fastconvlstm.ops.crf.inputs import accelerator_of, as_indices
 from fastconvlstm.ops.crf.problem import Problem
 
 
@@ -20,6 +21,7 @@ def score(problem: Problem, labels: Tensor) -> Tensor:
     check_problem(problem)
     emissions = problem.emissions
     batch, nodes, size = emissions.shape
+    labels = as_indices("labels", labels, accelerator_of(emissions))
     check_tensor("labels", labels, emissions.device)
     if labels.dim() not in (2, 3) or (labels.shape[0], labels.shape[-1]) != (batch, nodes):
         raise ValueError(
@@ -46,13 +48,16 @@ def score(problem: Problem, labels: Tensor) -> Tensor:
 def _node_scores(problem: Problem, labels: Tensor) -> Tensor:
     """Each node's emission and its transition or start score, (batch, draws, nodes)."""
     has_edge = lowering.linked_nodes(problem)[:, None]
-    problem = lowering.chain_as_tree(lowering.apply_constraints(problem))
+    problem = lowering.add_end_scores(lowering.apply_constraints(problem))
     emissions, tables, types = problem.emissions, problem.transitions, problem.edge_types
     batch, nodes, size = emissions.shape
     sample = torch.arange(batch, device=labels.device)[:, None, None]
     node = torch.arange(nodes, device=labels.device)
-    assert problem.parents is not None
-    parents = problem.parents.unsqueeze(-2)
+    parents = problem.parents
+    if parents is None:  # A chain's are the last present nodes before each.
+        after_present = lowering.present_nodes(problem).roll(1, 1)
+        parents = torch.where(after_present, node - 1, -1).cummax(1).values
+    parents = parents.unsqueeze(-2)
     above = labels.gather(2, parents.clamp(0, nodes - 1).expand_as(labels))
     wrong = (parents < -1) | (parents >= nodes)
 

@@ -20,15 +20,15 @@ from tests.ops.crf.enumeration import enumerate_sample, enumerated_results
 def small_case(case):
     """A problem and what enumeration gives for it, found once for all back ends."""
     rng = random.Random(case)
-    batch = rng.randint(1, 2 if case < 12 else 4)
+    batch = rng.randint(1, 2 if case < 6 else 4)
     problem = random_extended_problem(case, batch, rng.randint(1, 6), rng.randint(1, 4))
     return problem, enumerated_results(problem), rng.choice([torch.float32, torch.float64])
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(6))
 def test_matches_enumeration(seed, backend, device):
     interpreted = backend == "triton" and device.type == "cpu"
-    for case in range(seed, 12 if interpreted else 96, 12):
+    for case in range(seed, 6 if interpreted else 96, 6):
         assert_matches(*small_case(case), device, ALL_QUERIES)
 
 

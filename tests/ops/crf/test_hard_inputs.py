@@ -306,12 +306,19 @@ def tensor(*rows):
 )
 def test_a_bad_value_is_named(changes, message, device):
     problem = convert(chain(2) | changes, torch.float32, device)
+
+    def run_and_hear_back(function, arguments):
+        function(**arguments)
+        if device.type == "cuda":  # A GPU raises the error from a later call.
+            torch.cuda.synchronize()
+            functional.tree_crf_loss(**convert(chain(2), torch.float32, device))
+
     with pytest.raises(ValueError, match=message):
-        functional.tree_crf_loss(**problem)
+        run_and_hear_back(functional.tree_crf_loss, problem)
     if "labels" not in changes:
         for call in (functional.tree_crf_marginals, functional.tree_crf_decode):
             with pytest.raises(ValueError, match=message):
-                call(**without_labels(problem))
+                run_and_hear_back(call, without_labels(problem))
 
 
 @pytest.mark.parametrize(

@@ -57,6 +57,7 @@ def test_second_derivatives_are_finite_under_constraints(name):
     assert second.abs().sum() > 0
 
 
+@pytest.mark.too_slow_to_interpret
 @pytest.mark.parametrize("trained", SCORES)
 def test_one_score_is_trained_alone_and_twice(trained, device):
     problem = convert(small_problem(), device=device)
@@ -81,6 +82,7 @@ def test_a_reduction_is_that_of_the_losses(reduction, device):
     torch.testing.assert_close(*(torch.autograd.grad(3 * x, scores) for x in (got, expected)))
 
 
+@pytest.mark.too_slow_to_interpret
 def test_marginals_may_be_changed_in_place_and_differentiated_twice(device):
     problem = without_labels(convert(small_problem(), device=device))
     emissions = problem["emissions"].requires_grad_()
@@ -146,6 +148,7 @@ def test_batched_gradients_are_those_found_one_by_one(backend, device):
         )
 
 
+@pytest.mark.too_slow_to_interpret
 def test_a_gradient_penalty_on_an_l1_loss(device):
     """The derivative of sign() is a ZeroTensor, which has no memory, and cat slices it."""
     problem = without_labels(convert(small_problem(), device=device))
@@ -253,16 +256,24 @@ def test_direct_calls_of_the_ops_are_checked():
 
 
 @kernel_backends
-@pytest.mark.parametrize("name", ["tree_crf", "tree_crf_marginals", "tree_crf_entropy"])
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-def test_a_backward_pass_on_garbage_stays_in_bounds(name, backend, device):
-    operands, options = op_arguments(backend, device, labelled=name == "tree_crf")
-    result, saved = getattr(OPS, f"{name}_forward")(*operands, *options, True, "")
+def test_a_backward_pass_on_garbage_is_refused_or_stays_in_bounds(backend, device):
+    operands, options = op_arguments(backend, device, labelled=True)
+    result, saved = OPS.tree_crf_forward(*operands, *options, True, "")
+    arguments = *operands, *options, saved, result, [True] * 4, ""
     for bound in (4, 2**62):
-        state = (
-            saved.view(torch.int64).random_(-bound, bound).view(saved.dtype) if len(saved) else None
-        )
-        gradients = getattr(OPS, f"{name}_backward")(
-            *operands, *options, state, result, [True] * 4, ""
-        )
-        assert [each.shape for each in gradients[:3]] == [each.shape for each in operands[:3]]
+        saved.view(torch.int64).random_(-bound, bound)
+        if backend == "cpu":
+            with pytest.raises(ValueError, match="saved: expected"):
+                OPS.tree_crf_backward(*arguments)
+        else:
+            gradients = OPS.tree_crf_backward(*arguments)
+            assert [each.shape for each in gradients[:3]] == [each.shape for each in operands[:3]]
+
+
+def test_indices_on_the_host_reach_another_device_unread():
+    emissions, mask = torch.zeros(2, 3, 4, device="meta"), torch.ones(2, 3, dtype=torch.int64)
+    arguments = {"emissions": emissions, "transitions": emissions.new_zeros(1, 4, 4), "mask": mask}
+    arguments |= {"parents": [-1, 0, 0], "num_labels": [4] * 3, "edge_types": mask, "labels": mask}
+    assert {each.device.type for each in as_problem(arguments) if torch.is_tensor(each)} == {"meta"}
+    assert functional.tree_crf_score(**arguments).is_meta

@@ -5,7 +5,6 @@ import math
 import torch
 from torch import Tensor
 
-from fastconvlstm.ops.crf import lowering
 from fastconvlstm.ops.crf.problem import UNKNOWN_LABEL, Problem
 from fastconvlstm.ops.crf.reference.forest import Forest
 
@@ -35,8 +34,12 @@ def value(problem: Problem, reduction: str = "none") -> Tensor:
         result = totals + forest.offsets
     else:
         gold_scores = forest.scores.masked_fill(forest.present[..., None] & ~is_gold, -math.inf)
-        result = lowering.loss_from_totals(totals, forest.upward(log_sum_exp, gold_scores)[1])
-    return lowering.reduce_losses(result, reduction).to(problem.emissions.dtype)
+        _, gold = forest.upward(log_sum_exp, gold_scores)
+        loss = (totals - gold).masked_fill((gold == -math.inf) & ~totals.isnan(), math.inf)
+        result = loss - loss.detach().clamp(max=0)  # Rounding must not make it negative.
+    if reduction != "none":
+        result = result.mean() if reduction == "mean" and len(result) > 0 else result.sum()
+    return result.to(problem.emissions.dtype)
 
 
 class _Distribution:
