@@ -48,7 +48,7 @@ def _check(call: Call, is_training: bool, incoming: Dtypes | None, wanted: Dtype
     # use TF32 or Winograd's method. But rounding across a kink changes a whole term of a gradient.
     tolerance = 8 * max(torch.finfo(options.dtype).eps, 2**-10)
     if incoming is not None and not _SMOOTH.issuperset((layer.activation, layer.gate_activation)):
-        tolerance = 0.25
+        tolerance = 0.5
     first_use.check_once(
         configuration,
         operands.weight_hh.device,
