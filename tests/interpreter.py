@@ -1,7 +1,8 @@
-"""Takes two kinds of wasted work out of Triton's interpreter. Neither changes a result."""
+"""Takes wasted work and idle warnings out of Triton's interpreter. No result changes."""
 
 import dataclasses
 
+import numpy as np
 import triton.language as tl
 from triton.runtime import interpreter
 
@@ -15,9 +16,27 @@ def speed_up():
     call = interpreter.InterpretedFunction.__call__
 
     def call_once_patched(self, *arguments, **keywords):
-        is_ours = self.fn.__module__.startswith("fastconvlstm.")
-        if is_ours and not tl.core.is_builtin(tl.load):
+        if not (tl.core.is_builtin(tl.load) or tl.core.is_builtin(tl.core.load)):
             return self.rewrite()(*arguments, **keywords)
         return call(self, *arguments, **keywords)
 
     interpreter.InterpretedFunction.__call__ = call_once_patched
+
+    # It builds a table of all dtypes to look up one.
+    find_dtype, dtypes = interpreter._get_np_dtype, {}
+
+    def find_dtype_once(dtype):
+        if dtype.name not in dtypes:
+            dtypes[dtype.name] = find_dtype(dtype)
+        return dtypes[dtype.name]
+
+    interpreter._get_np_dtype = find_dtype_once
+
+    # Saturated gates overflow, and masked lanes hold anything. A card does not warn of that.
+    run = interpreter.GridExecutor.__call__
+
+    def run_quietly(self, *arguments, **keywords):
+        with np.errstate(all="ignore"):
+            return run(self, *arguments, **keywords)
+
+    interpreter.GridExecutor.__call__ = run_quietly

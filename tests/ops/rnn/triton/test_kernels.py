@@ -35,9 +35,6 @@ CELL = {
     "recompute": False,
 }
 
-# NumPy's, in the interpreter, where a saturated gate overflows on its way to 0 or 1.
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
-
 
 @pytest.fixture(autouse=True)
 def _pack_weights_with_torch(monkeypatch):

@@ -11,7 +11,6 @@ from fastconvlstm.ops.gpu import first_use
 from fastconvlstm.ops.rnn.triton import launcher, self_check
 from tests.ops.rnn.cases import Case, check_case, random_case
 
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
