@@ -15,6 +15,7 @@ import torch
 from threadpoolctl import ThreadpoolController
 from torch import Tensor
 
+from bench.registry import LeftOutError
 from bench.tree_crf.case import FEWEST_LANES, Tensors
 from bench.tree_crf.numba_common import subtract_labels
 from bench.tree_crf.numba_lanes import Lanes
@@ -34,7 +35,11 @@ class Numba:
         self.tables, self.labels = tables.reshape(-1, size, size), tensors.labels.numpy()
         self.parents = tensors.parents.expand(batch, nodes).contiguous().numpy()
         self.mask = np.ones((batch, nodes), bool) if tensors.mask is None else tensors.mask.numpy()
-        layout = Lanes if tensors.parents.dim() == 1 and batch >= FEWEST_LANES else Rows
+        has_one_tree, has_one_table = tensors.parents.dim() == 1, tables.ndim == 2
+        if not (has_one_table or (has_one_tree and tables.ndim == 3)):
+            raise LeftOutError("its samples must share their tables")
+        suits_rows = has_one_table and (batch < FEWEST_LANES or not has_one_tree)
+        layout = Rows if suits_rows else Lanes
         worthwhile = min(batch // FEWEST_LANES, self.emissions.size // SCORES_PER_THREAD)
         share = -(-batch // max(min(torch.get_num_threads(), worthwhile), 1))
         parts = [slice(first, first + share) for first in range(0, batch, share)]

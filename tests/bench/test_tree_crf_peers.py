@@ -3,6 +3,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from bench.registry import LeftOutError
 from bench.report import OURS
 from bench.timing import check_agreement
 from bench.tree_crf import case as cases
@@ -40,6 +41,7 @@ def test_every_peer_computes_what_we_do(case, mode):
     [
         cases.Case(16, 40, 5, cases.chain),
         cases.Case(16, 20, 3, cases.random_tree, "per edge"),
+        cases.Case(2, 5, 5, cases.event_tree, "per edge"),
         cases.Case(1, 200, 5, cases.chain),
         cases.Case(16, 20, 5, cases.random_tree, own_trees=True),
     ],
@@ -51,6 +53,13 @@ def test_numba_computes_what_we_do_in_both_layouts_and_on_two_threads(case, mode
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
     ours, numba = (workloads.build(each, case, mode) for each in (workloads.Ours, numba_peer.Numba))
     check_agreement(numba(), ours(), 1e-4, "numba", OURS)
+
+
+@pytest.mark.parametrize(("tables", "own_trees"), [("per sample", False), ("per edge", True)])
+def test_numba_refuses_the_tables_that_it_has_no_kernel_for(tables, own_trees):
+    numba_peer = pytest.importorskip("bench.tree_crf.numba_peer")
+    with pytest.raises(LeftOutError, match="share their tables"):
+        numba_peer.Numba(cases.Case(8, 4, 3, cases.star, tables, own_trees).tensors(False))
 
 
 @pytest.mark.parametrize("mode", [cases.TRAINING, cases.DECODING, cases.MARGINALS])
