@@ -1,7 +1,8 @@
 """Drop-in classes and weight converters for other libraries."""
 
 from fastconvlstm.compat.checkpoints import convert_state_dict
-from fastconvlstm.compat.convlstm import ConvLSTM, ConvLSTMCell
+from fastconvlstm.compat.convlstm import ConvLSTM
+from fastconvlstm.compat.convlstm_cell import ConvLSTMCell
 from fastconvlstm.compat.crf import CRF
 from fastconvlstm.compat.keras import from_keras
 from fastconvlstm.compat.sources import Source
