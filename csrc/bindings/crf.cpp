@@ -41,17 +41,33 @@ void require(bool holds, const char* name, const char* expected) {
   if (!holds) refuse(name, expected, "a tensor");
 }
 
+// A member of a named tuple. Looking it up by an interned name takes a third of the time.
+struct Field {
+  py::object value;
+  const char* name;
+};
+#define FCL_FIELD(owner, name)                                         \
+  Field {                                                              \
+    owner.attr([] {                                                    \
+      static const py::handle key = PyUnicode_InternFromString(#name); \
+      return key;                                                      \
+    }()),                                                              \
+        #name                                                          \
+  }
+
 // The tensors stay alive, since `fields` holds them.
 template <class T, class Reader>
 Problem<T> read_problem(py::handle fields, Reader& reader) {
-  const py::object emissions = fields.attr("emissions"), transitions = fields.attr("transitions");
-  const py::object start = fields.attr("start"), parents = fields.attr("parents");
-  const py::object edge_types = fields.attr("edge_types");
-  const auto flags = [&](const char* name, Tensors::Sizes sizes) {
-    return reader.template optional_dense<const std::uint8_t>(fields.attr(name), name, sizes);
+  const py::object emissions = FCL_FIELD(fields, emissions).value,
+                   transitions = FCL_FIELD(fields, transitions).value;
+  const py::object start = FCL_FIELD(fields, start).value,
+                   parents = FCL_FIELD(fields, parents).value;
+  const py::object edge_types = FCL_FIELD(fields, edge_types).value;
+  const auto flags = [&](const Field& field, Tensors::Sizes sizes) {
+    return reader.template optional_dense<const std::uint8_t>(field.value, field.name, sizes);
   };
-  const auto indices = [&](const char* name, Tensors::Sizes sizes, int optional_axes = 0) {
-    return reader.template optional_dense<const Index>(fields.attr(name), name, sizes,
+  const auto indices = [&](const Field& field, Tensors::Sizes sizes, int optional_axes = 0) {
+    return reader.template optional_dense<const Index>(field.value, field.name, sizes,
                                                        optional_axes);
   };
   const auto size_along = [&](int axis) {
@@ -74,20 +90,22 @@ Problem<T> read_problem(py::handle fields, Reader& reader) {
     structure.table_count = at_least(1, size_of(transitions, 0, "transitions"), "transitions");
     scores.transitions = reader.template dense<const T>(transitions, "transitions",
                                                         {structure.table_count, size, size});
-    structure.edge_types = indices("edge_types", {batch, nodes}, 1);
+    structure.edge_types = indices(FCL_FIELD(fields, edge_types), {batch, nodes}, 1);
     structure.own_types = rank_of(edge_types, "edge_types") == 2;
   }
   scores.start = reader.template optional_dense<const T>(start, "start", {nodes, size}, 1);
-  scores.end = reader.template optional_dense<const T>(fields.attr("end"), "end", {size});
+  scores.end = reader.template optional_dense<const T>(FCL_FIELD(fields, end).value, "end", {size});
   structure.start_per_node = rank_of(start, "start") == 2;
   structure.own_trees = rank_of(parents, "parents") == 2;
-  structure.reverse = fields.attr("reverse").cast<bool>();
-  structure.parents = indices("parents", {batch, nodes}, 1);
-  structure.mask = flags("mask", {batch, nodes});
-  structure.num_labels = indices("num_labels", {nodes});
-  allowed = {flags("allowed", {size, size}), flags("allowed_start", {size}),
-             flags("allowed_end", {size})};
-  gold = {indices("labels", {batch, nodes}), flags("label_sets", {batch, nodes, size})};
+  structure.reverse = FCL_FIELD(fields, reverse).value.cast<bool>();
+  structure.parents = indices(FCL_FIELD(fields, parents), {batch, nodes}, 1);
+  structure.mask = flags(FCL_FIELD(fields, mask), {batch, nodes});
+  structure.num_labels = indices(FCL_FIELD(fields, num_labels), {nodes});
+  allowed = {flags(FCL_FIELD(fields, allowed), {size, size}),
+             flags(FCL_FIELD(fields, allowed_start), {size}),
+             flags(FCL_FIELD(fields, allowed_end), {size})};
+  gold = {indices(FCL_FIELD(fields, labels), {batch, nodes}),
+          flags(FCL_FIELD(fields, label_sets), {batch, nodes, size})};
 
   require(!structure.parents || !(scores.end || structure.reverse), "parents", "None in a chain");
   require(structure.parents || !structure.start_per_node, "start", "one axis in a chain");
@@ -108,6 +126,11 @@ class Request {
   template <class Value>
   Value* like_emissions(py::handle tensor, const char* name) {
     return tensors.dense<Value>(tensor, name, {batch(), nodes(), size()});
+  }
+
+  template <class Value>
+  Value* by_pair(py::handle tensor, const char* name) {
+    return tensors.dense<Value>(tensor, name, {batch(), nodes(), size(), size()});
   }
 
   template <class Value>
@@ -132,16 +155,17 @@ class Request {
 
   Scores<T> gradients(py::handle fields) {
     const Structure& structure = problem_.structure;
-    const auto read = [&](const char* name, Tensors::Sizes sizes) {
-      return tensors.optional_dense<T>(fields.attr(name), name, sizes);
+    const auto read = [&](const Field& field, Tensors::Sizes sizes) {
+      return tensors.optional_dense<T>(field.value, field.name, sizes);
     };
-    return {like_emissions<T>(fields.attr("emissions"), "emissions"),
-            structure.tables == Tables::kShared ? read("transitions", {size(), size()})
+    const Field tables = FCL_FIELD(fields, transitions), start = FCL_FIELD(fields, start);
+    return {like_emissions<T>(FCL_FIELD(fields, emissions).value, "emissions"),
+            structure.tables == Tables::kShared ? read(tables, {size(), size()})
             : structure.tables == Tables::kPerSample
-                ? read("transitions", {batch(), nodes(), size(), size()})
-                : read("transitions", {structure.table_count, size(), size()}),
-            structure.start_per_node ? read("start", {nodes(), size()}) : read("start", {size()}),
-            read("end", {size()})};
+                ? read(tables, {batch(), nodes(), size(), size()})
+                : read(tables, {structure.table_count, size(), size()}),
+            structure.start_per_node ? read(start, {nodes(), size()}) : read(start, {size()}),
+            read(FCL_FIELD(fields, end), {size()})};
   }
 
   // Calls a member of Queries, without the GIL.
@@ -171,7 +195,7 @@ class Request {
 };
 
 bool holds_doubles(py::handle problem) {
-  return holds(describe(problem.attr("emissions"), "emissions"), kTypeOf<double>);
+  return holds(describe(FCL_FIELD(problem, emissions).value, "emissions"), kTypeOf<double>);
 }
 
 bool accepts(py::handle problem) {
@@ -248,9 +272,18 @@ py::object entropy_backward(py::handle problem, py::handle saved, py::handle gra
 py::object pair_marginals(py::handle problem, py::handle result, Index threads) {
   return with_request(problem, [&](auto request, auto scalar) {
     using T = decltype(scalar);
-    const Tensors::Sizes sizes{request.batch(), request.nodes(), request.size(), request.size()};
     return request.run(threads, &Queries<T>::pair_marginals,
-                       request.tensors.template dense<T>(result, "result", sizes));
+                       request.template by_pair<T>(result, "result"));
+  });
+}
+
+py::object pair_marginals_backward(py::handle problem, py::handle grad, py::handle gradients,
+                                   Index threads) {
+  return with_request(problem, [&](auto request, auto scalar) {
+    using T = decltype(scalar);
+    return request.run(threads, &Queries<T>::pair_marginals_backward,
+                       request.template by_pair<const T>(grad, "grad"),
+                       request.gradients(gradients));
   });
 }
 
@@ -298,8 +331,7 @@ void bind_tree_crf(py::module_ module) {
   for (const Index most : kMostLabelsForSamplesInLanes) most_labels.append(most);
   module.attr("MOST_LABELS_FOR_SAMPLES_IN_LANES") = py::tuple(most_labels);
   module.attr("WIDEST_VECTOR_BYTES") = kWidestVectorBytes;
-  module.attr("VALUE_PLANES") = kValuePlanes;
-  module.attr("MARGINAL_PLANES") = kMarginalPlanes;
+  module.attr("SAVED_PLANES") = kSavedPlanes;
   module.attr("SAVED_PER_SAMPLE") = kSavedPerSample;
   module.attr("SAVED_NOTES") = kSavedNotes;
   py::class_<Route>(module, "Route", py::module_local())
@@ -308,7 +340,8 @@ void bind_tree_crf(py::module_ module) {
       .def_readonly("sparse_edges", &Route::sparse_edges)
       .def_readonly("redone_edges", &Route::redone_edges)
       .def_readonly("unknown_nodes", &Route::unknown_nodes)
-      .def_readonly("binary_gave_up", &Route::binary_gave_up);
+      .def_readonly("binary_gave_up", &Route::binary_gave_up)
+      .def_readonly("repeated_forward", &Route::repeated_forward);
   module.def("accepts", accepts, "problem"_a);
   module.def("forward", forward, "problem"_a, "values"_a, "saved"_a, "mean"_a, "threads"_a);
   module.def("backward", backward, "problem"_a, "saved"_a, "grad"_a, "mean"_a, "gradients"_a);
@@ -318,6 +351,8 @@ void bind_tree_crf(py::module_ module) {
   module.def("entropy", entropy, "problem"_a, "result"_a, "saved"_a, "threads"_a);
   module.def("entropy_backward", entropy_backward, "problem"_a, "saved"_a, "grad"_a, "gradients"_a);
   module.def("pair_marginals", pair_marginals, "problem"_a, "result"_a, "threads"_a);
+  module.def("pair_marginals_backward", pair_marginals_backward, "problem"_a, "grad"_a,
+             "gradients"_a, "threads"_a);
   module.def("decode", decode, "problem"_a, "labels"_a, "threads"_a);
   module.def("topk", topk, "problem"_a, "scores"_a, "labels"_a, "threads"_a);
   module.def("sample", sample, "problem"_a, "noise"_a, "labels"_a, "threads"_a);

@@ -2,7 +2,9 @@
 // labels. The loss is the log-partition less this.
 //
 // The known labels just add up their scores. The nodes whose labels are unknown, or lie in a set of
-// several, form a smaller CRF of their own (unknown.h). So a few of them cost little.
+// several, form a smaller CRF of their own (unknown.h). So a few of them cost little. If they are
+// most of the nodes, it is quicker to sum over the whole CRF again, with the other labels
+// forbidden.
 #pragma once
 
 #include "crf/gradients.h"
@@ -25,9 +27,13 @@ class Gold {
   void subtract_gradient(const T* scales, T* of_emissions, TableGradients<T>& of_tables) const;
 
  private:
+  bool is_mostly_unknown() const;
+  Call<T> clamped_call() const;
+
   const Call<T>& call_;
-  GoldLabels given_;    // Sets have labels too: known where a set has one member.
-  Index most_unknown_;  // In one sample.
+  GoldLabels given_;        // Sets have labels too: known where a set has one member.
+  Index most_unknown_ = 0;  // In one sample.
+  Index all_unknown_ = 0;
 };
 
 }  // namespace fcl::tree_crf

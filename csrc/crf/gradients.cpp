@@ -1,6 +1,7 @@
 #include "crf/gradients.h"
 
-#include "crf/samples.h"
+#include "crf/loops.h"
+#include "crf/tree.h"
 
 namespace fcl::tree_crf {
 namespace {
@@ -71,14 +72,12 @@ void find_start_and_end_gradients(const Call<T>& call, Scores<T> gradients) {
     double* totals = allocate_filled(call.workspace, length, 0.0);
     const bool same_roots = !structure.own_trees && !structure.mask;
     for (Index tree = 0; tree < (same_roots ? 1 : batch); ++tree) {
-      for (Index node = 0; node < nodes; ++node) {
-        if (!is_present(structure, tree, node) || present_parent(structure, tree, node) >= 0)
-          continue;
-        for (Index sample = tree; sample < (same_roots ? batch : tree + 1); ++sample) {
+      for_each_node(structure, tree, [&](Index node, Index parent) {
+        for (Index sample = tree; parent < 0 && sample < (same_roots ? batch : tree + 1);
+             ++sample) {
           add(sample, node, start_of(structure, totals, node));
         }
-        if (structure.is_chain) break;
-      }
+      });
     }
     std::copy_n(totals, length, gradients.start);
   }

@@ -15,6 +15,7 @@ struct Route {
   Index redone_edges;   // Their product underflowed, and was redone in extended range.
   Index unknown_nodes;  // Their gold labels were summed out.
   bool binary_gave_up;
+  bool repeated_forward;  // A backward pass could not use what another instruction set had saved.
 };
 
 // An interrupted kernel returns early, and leaves its results unfinished.
@@ -70,8 +71,23 @@ struct Backward {
   const TableGradient<T>* of_tables;  // One per job.
 };
 
-// The planes that are saved: weights and sums, and then the marginals.
-constexpr Index kValuePlanes = 2, kMarginalPlanes = 3;
+// Two planes hold the messages (passes/extended_edge.h). The third holds the marginals, or for the
+// gradient of the log-partition the sums of the edges that were redone, and is seldom touched then.
+constexpr Index kSavedPlanes = 3;
+
+// What a saved array holds after its planes: values for each sample, and notes for the call. Chains
+// use all but one of the former as room for a vector that runs past their last node.
+constexpr Index kSavedPerSample = 1 + kWidestVectorBytes / sizeof(float), kSavedNotes = 3;
+
+// What this plan needs. saved_size in cpu.py is at least that on any machine.
+template <class T>
+FCL_SHARED Index saved_size(const Call<T>& call) {
+  const Structure& structure = call.structure;
+  const bool is_packed = call.plan.algorithm == Algorithm::kChain;
+  const Index plane =
+      structure.nodes * call.plan.rows * (is_packed ? structure.label_count : call.plan.row_size);
+  return kSavedPlanes * plane + kSavedPerSample * structure.batch + kSavedNotes;
+}
 
 // What every algorithm has. A sample's `total` is its log-partition, or NaN if it reads NaN or
 // +inf. `saved` may be null.
@@ -81,21 +97,32 @@ struct SumKernels {
   bool (*gradients)(const Call<T>&, const Backward<T>&);
 };
 
+// Any of these may be null, but not both `of_nodes` and `saved`.
+template <class T>
+struct Marginals {
+  T *of_nodes, *of_pairs, *saved;
+  bool may_get_huge_gradient;
+};
+
 // The rest is for the general passes only.
 template <class T>
 struct MarginalKernels {
-  // `result` may be null if `saved` is not.
-  bool (*marginals)(const Call<T>&, double* totals, T* result, T* saved,
-                    const TableGradient<T>& of_pairs);
+  bool (*marginals)(const Call<T>&, double* totals, const Marginals<T>&);
   bool (*sample)(const Call<T>&, double* totals, const T* noise, Index draws, Index* labels);
+};
+
+// Arrays like the emissions. Without `of_labels`, a labelling's reward is its surprisal, whose
+// expectation is the entropy. `of_beliefs` is an optional gradient of each node's log-belief.
+template <class T>
+struct Rewards {
+  const T *of_labels, *of_beliefs;
 };
 
 // These start from what `marginals` has saved.
 template <class T>
 struct ExpectationKernels {
   bool (*entropy)(const Call<T>&, const T* saved, double* entropies);
-  // Without `grad_marginals`, they are the gradients of the entropy.
-  bool (*gradients)(const Call<T>&, const T* grad_marginals, const Backward<T>&);
+  bool (*gradients)(const Call<T>&, Rewards<T>, const Backward<T>&);  // Of the expected reward.
 };
 
 // Here a sample's total tells only whether its best score is finite.
@@ -149,6 +176,10 @@ struct Kernels {
   const MaxKernels<T>& maxima;
   const ChainKernels<T>& chain;
   const BinaryKernels& binary;
+
+  const SumKernels<T>& sums(const Plan& plan) const {
+    return plan.algorithm == Algorithm::kChain ? chain.sums : tree.sums;
+  }
 };
 
 // Those of the instruction set in use.

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <vector>
 
+#include "crf/tree.h"
+
 namespace fcl::tree_crf {
 
 struct Order::Vertex {
@@ -17,53 +19,46 @@ Order::Order(const Structure& structure, Index samples, Workspace& workspace)
       structure_(structure),
       vertices_(allocate<Vertex>(workspace, samples * (structure.nodes + 1)) + 1) {}
 
-// Counts each node's children, and starts the steps with the nodes that have none.
-template <bool Masked>
-bool Order::list_leaves(Index first_sample, Index samples, Index* listed, Index* present) {
+// Counts each node's children, and adds steps for the nodes that have none.
+template <class SampleTree>
+bool Order::list_leaves(const SampleTree tree, Index row, Index* listed, Index* present) {
   const Index nodes = structure_.nodes;
-  Index leaves = 0, absent = 0;
-  for (Index sample = 0; sample < samples; ++sample) {
-    const Index* parents = structure_.parents + (first_sample + sample) * nodes;
-    const std::uint8_t* mask = Masked ? structure_.mask + (first_sample + sample) * nodes : nullptr;
-    Vertex* vertices = vertices_ + sample * (nodes + 1);
-    Index length = nodes;
-    while (Masked && length > 0 && !mask[length - 1]) --length;
-    absent += nodes - length;
-    vertices[-1] = {-1, 1, 0};
-    positions[sample * (nodes + 1) - 1] = -1;
-    for (Index node = 0; node < length; ++node) vertices[node] = {-1, 0, 0};
-    for (Index node = 0; node < length; ++node) {
-      if (Masked && !mask[node]) {
-        vertices[node].children = 1;  // Which keeps it from being listed.
-        ++absent;
-        continue;
-      }
-      Index parent = parents[node];
-      if (parent < -1 || parent >= nodes) return false;
-      if (Masked && parent >= 0 && (parent >= length || !mask[parent])) parent = -1;
-      vertices[node].parent = parent;
-      ++vertices[parent].children;
-    }
-    for (Index node = 0; node < length; ++node) {
-      steps[leaves].node = node;
-      steps[leaves].row = std::int32_t(sample);
-      leaves += vertices[node].children == 0;
-    }
+  Vertex* const vertices = vertices_ + row * (nodes + 1);
+  vertices[-1] = {-1, 1, 0};
+  positions[row * (nodes + 1) - 1] = -1;
+  // An absent node counts one child, which keeps it from being listed.
+  for (Index node = 0; node < tree.length; ++node) vertices[node] = {-1, !tree.has(node), 0};
+  bool in_range = true;
+  Index count = 0, leaves = *listed;
+  for (Index node = 0; node < tree.length; ++node) {
+    if (!tree.has(node)) continue;
+    in_range &= tree.parents[node] >= -1 && tree.parents[node] < nodes;
+    ++vertices[vertices[node].parent = tree.parent_of(node)].children;
+    ++count;
+  }
+  for (Index node = 0; node < tree.length; ++node) {
+    steps[leaves].node = node;
+    steps[leaves].row = std::int32_t(row);
+    leaves += vertices[node].children == 0;
   }
   *listed = leaves;
-  *present = samples * nodes - absent;
-  return true;
+  *present += count;
+  return in_range;
 }
 
 // Kahn's algorithm on the samples' trees as one forest, so that a wave spans them all. A shared
 // tree keeps its absent nodes, since they differ from row to row. Nothing branches on the tree's
 // shape: a step is always written to the end of the list, and counts only if it is ready.
 Index Order::find(Index first_sample, Index samples) {
-  Index listed, present;
-  const bool in_range = structure_.own_trees && structure_.mask
-                            ? list_leaves<true>(first_sample, samples, &listed, &present)
-                            : list_leaves<false>(first_sample, samples, &listed, &present);
-  if (!in_range) return -1;
+  Index leaves = 0, present = 0;
+  for (Index row = 0; row < samples; ++row) {
+    const auto list = [&](const auto tree) { return list_leaves(tree, row, &leaves, &present); };
+    const bool in_range = structure_.own_trees
+                              ? with_tree(structure_, first_sample + row, list)
+                              : list(Tree<false>{structure_.parents, nullptr, structure_.nodes});
+    if (!in_range) return -1;
+  }
+  Index listed = leaves;
   const Index stride = structure_.nodes + 1;
   for (Index position = 0, wave = 0; position < listed; ++wave) {
     for (const Index end = listed; position < end; ++position) {

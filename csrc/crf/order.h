@@ -39,8 +39,8 @@ class Order {
  private:
   struct Vertex;
 
-  template <bool Masked>
-  bool list_leaves(Index first_sample, Index samples, Index* listed, Index* present);
+  template <class SampleTree>
+  bool list_leaves(SampleTree tree, Index row, Index* listed, Index* present);
   void link_steps(Index count);
 
   const Structure& structure_;

@@ -19,13 +19,15 @@ constexpr Index kRowsPerPreparation = 16;
 constexpr Index kMostKeptScores = 4 << 20;
 // A few chains leave the general passes waiting for each step's result. The chain kernels wait
 // less, but do about six times the arithmetic for a pair of labels.
-constexpr Index kMostChainSamples = 4, kMostChainLabels = 16, kMostChainVectors = 2;
+constexpr Index kMostChainLabels = 16, kMostChainVectors = 2;
+// On AVX2 the two ways were measured to tie at 5 samples of one vector, and at 3 of two.
+constexpr Index kMostChainVectorsInBatch = 5;
 
 Index divide_up(Index a, Index b) { return (a + b - 1) / b; }
 
 bool suits_chain_kernels(const Structure& structure, Index lanes) {
   return structure.is_chain && structure.tables == Tables::kShared &&
-         structure.batch <= kMostChainSamples &&
+         structure.batch * divide_up(structure.label_count, lanes) <= kMostChainVectorsInBatch &&
          structure.label_count <= std::min(kMostChainLabels, kMostChainVectors * lanes);
 }
 

@@ -69,6 +69,10 @@ FCL_SHARED Index table_size(const Structure& structure) {
   return structure.label_count * structure.label_count;
 }
 
+FCL_SHARED Index emissions_size(const Structure& structure) {
+  return structure.batch * structure.nodes * structure.label_count;
+}
+
 // How many labels a node may take.
 FCL_SHARED Index count_of_labels(const Structure& structure, Index node) {
   return structure.num_labels ? structure.num_labels[node] : structure.label_count;
@@ -76,13 +80,6 @@ FCL_SHARED Index count_of_labels(const Structure& structure, Index node) {
 
 FCL_SHARED bool is_present(const Structure& structure, Index sample, Index node) {
   return !structure.mask || structure.mask[sample * structure.nodes + node];
-}
-
-// The parent of a present node in a valid tree, or -1 if it has none or that one is absent.
-FCL_SHARED Index present_parent(const Structure& structure, Index sample, Index node) {
-  const Index parent =
-      structure.parents[(structure.own_trees ? sample * structure.nodes : 0) + node];
-  return parent >= 0 && is_present(structure, sample, parent) ? parent : -1;
 }
 
 // The node of a chain that gets the end scores, or -1 if all are absent.

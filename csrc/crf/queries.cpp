@@ -4,9 +4,11 @@
 #include <stdexcept>
 #include <string>
 #include <type_traits>
+#include <utility>
 
 #include "crf/gold.h"
-#include "crf/samples.h"
+#include "crf/loops.h"
+#include "crf/pair_rewards.h"
 #include "crf/simplify.h"
 #include "crf/topk.h"
 
@@ -24,13 +26,17 @@ T* totals_in(Saved<T> saved, Index batch) {
   return saved.data + saved.size - kSavedNotes - batch;
 }
 
-template <class T>
-Index plane_size(const Call<T>& call) {
-  const Structure& structure = call.structure;
-  const bool is_packed = call.plan.algorithm == Algorithm::kChain;
-  return structure.nodes * call.plan.rows *
-         (is_packed ? structure.label_count : call.plan.row_size);
+template <class T, class Value>
+void check_size(const Call<T>& call, Saved<Value> saved) {
+  if (!saved.data || saved.size >= saved_size(call)) return;
+  throw std::invalid_argument("saved: expected at least " + std::to_string(saved_size(call)) +
+                              " values, got " + std::to_string(saved.size));
 }
+
+template <class T>
+constexpr T kOne = 1;
+template <class T>
+constexpr Values<const T> kOnes{&kOne<T>, true, false};
 
 // Rounding must not make a loss or an entropy negative. NaN stays.
 double at_least_zero(double value) { return value < 0 ? 0 : value; }
@@ -48,7 +54,7 @@ Queries<T>::Queries(const Problem<T>& problem, Index threads)
 template <class T>
 template <class Body>
 bool Queries<T>::run(Choices choices, const Body& body) {
-  if (!simplify(problem_, workspace_)) return false;
+  if (!std::exchange(is_simplified_, true) && !simplify(problem_, workspace_)) return false;
   const std::optional<Plan> plan =
       make_plan(problem_.structure, choices, kernels_.tree.lanes, sizeof(T), threads_, workspace_);
   if (!plan) return false;
@@ -64,17 +70,8 @@ bool Queries<T>::run(Choices choices, const Body& body) {
 // rest.
 template <class T>
 template <class Body>
-bool Queries<T>::run_backward(Choices choices, Saved<const T> saved, Index planes,
-                              Scores<T> gradients, const Body& body) {
-  const T* notes = saved.data + saved.size;
-  if (saved.size < kSavedNotes || notes[-kLanes] != T(kernels_.tree.lanes) ||
-      !(notes[-kThreads] >= 1 && notes[-kThreads] <= kMostThreads)) {
-    throw std::invalid_argument(
-        "saved: expected what the forward pass left on this instruction set, got another array");
-  }
-  threads_ = Index(notes[-kThreads]);
+bool Queries<T>::run_backward(Choices choices, Scores<T> gradients, const Body& body) {
   return run(choices, [&](const Call<T>& call) {
-    check_size(call, saved.size, planes);
     TableGradients<T> tables(call, gradients.transitions);
     if (!body(call, tables)) return false;
     tables.finish();
@@ -82,6 +79,23 @@ bool Queries<T>::run_backward(Choices choices, Saved<const T> saved, Index plane
     clear_forbidden(problem_, gradients);
     return true;
   });
+}
+
+// The order of the saved planes depends on the plan, so a backward pass takes the forward pass's
+// count of threads. If that pass had other vectors, forward(room) repeats it.
+template <class T>
+template <class Forward>
+bool Queries<T>::resume(Saved<const T>& saved, const Forward& forward) {
+  const T* notes = saved.data + saved.size;
+  if (saved.size >= kSavedNotes && notes[-kLanes] == T(kernels_.tree.lanes) &&
+      notes[-kThreads] >= 1 && notes[-kThreads] <= kMostThreads) {
+    threads_ = Index(notes[-kThreads]);
+    return true;
+  }
+  T* room = allocate<T>(workspace_, saved.size);
+  saved.data = room;
+  route_.repeated_forward = true;
+  return forward(Saved<T>{room, saved.size});
 }
 
 // Returns whether body(call) has done the work.
@@ -102,14 +116,6 @@ bool Queries<T>::try_binary(const Call<T>& call, const Body& body) {
 }
 
 template <class T>
-void Queries<T>::check_size(const Call<T>& call, Index size, Index planes) const {
-  const Index least = planes * plane_size(call) + kSavedPerSample * batch_ + kSavedNotes;
-  if (size >= least) return;
-  throw std::invalid_argument("saved: expected at least " + std::to_string(least) +
-                              " values, got " + std::to_string(size));
-}
-
-template <class T>
 void Queries<T>::write_notes(Saved<T> saved, Method method) const {
   // Only a total's kind matters later, and a finite one might not be finite as a float.
   std::transform(totals_, totals_ + batch_, totals_in(saved, batch_),
@@ -121,12 +127,13 @@ void Queries<T>::write_notes(Saved<T> saved, Method method) const {
 }
 
 template <class T>
-T* Queries<T>::find_scales(const T* saved_totals, Values<const T> grad) {
+template <class Total>
+T* Queries<T>::find_scales(const Total* totals, Values<const T> grad) {
   T* scales = allocate_filled(workspace_, padded_batch(problem_.structure), T(0));
   for (Index sample = 0; sample < batch_; ++sample) {
     const T incoming =
         grad.is_reduced ? *grad.data / T(grad.is_mean ? batch_ : 1) : grad.data[sample];
-    scales[sample] = scale_for(saved_totals[sample], incoming);
+    scales[sample] = scale_for(totals[sample], incoming);
   }
   return scales;
 }
@@ -140,8 +147,7 @@ bool Queries<T>::find_log_partitions(const Call<T>& call, T* planes, Method* met
     return true;
   }
   *method = Method::kAsPlanned;
-  const bool is_chain = call.plan.algorithm == Algorithm::kChain;
-  return (is_chain ? kernels_.chain.sums : kernels_.tree.sums).log_partition(call, totals_, planes);
+  return kernels_.sums(call.plan).log_partition(call, totals_, planes);
 }
 
 template <class T>
@@ -151,14 +157,13 @@ bool Queries<T>::find_gradients(const Call<T>& call, Method method, const Backwa
       })) {
     return true;
   }
-  const bool is_chain = call.plan.algorithm == Algorithm::kChain;
-  return (is_chain ? kernels_.chain.sums : kernels_.tree.sums).gradients(call, backward);
+  return kernels_.sums(call.plan).gradients(call, backward);
 }
 
 template <class T>
 bool Queries<T>::forward(Values<T> values, Saved<T> saved) {
   return run(Choices::kAll, [&](const Call<T>& call) {
-    if (saved.data) check_size(call, saved.size, kValuePlanes);
+    check_size(call, saved);
     const GoldLabels given = problem_.gold;
     const bool is_loss = given.labels || given.sets;
     Method method = Method::kBinaryLoss;
@@ -188,6 +193,7 @@ bool Queries<T>::forward(Values<T> values, Saved<T> saved) {
 template <class T>
 bool Queries<T>::backward(Saved<const T> saved, Values<const T> grad, Scores<T> gradients) {
   const auto find = [&](const Call<T>& call, TableGradients<T>& tables) {
+    check_size(call, saved);
     const T note = saved.data[saved.size - kMethod];
     const Method method = note == T(int(Method::kBinaryLoss)) ? Method::kBinaryLoss
                           : note == T(int(Method::kBinary))   ? Method::kBinary
@@ -204,56 +210,42 @@ bool Queries<T>::backward(Saved<const T> saved, Values<const T> grad, Scores<T> 
     gold.subtract_gradient(scales, gradients.emissions, tables);
     return true;
   };
-  return run_backward(Choices::kAll, saved, kValuePlanes, gradients, find);
-}
-
-// With the general passes. The planes are those of `saved`, if it has any.
-template <class T>
-bool Queries<T>::find_marginals(const Call<T>& call, T* result, T* planes, Saved<T> saved) {
-  if (saved.data) check_size(call, saved.size, kMarginalPlanes);
-  if (!kernels_.tree.marginals.marginals(call, totals_, result, planes, {})) return false;
-  if (saved.data) write_notes(saved, Method::kAsPlanned);
-  return true;
+  T unused;
+  return resume(saved, [&](Saved<T> room) { return forward({&unused, true, false}, room); }) &&
+         run_backward(Choices::kAll, gradients, find);
 }
 
 template <class T>
 bool Queries<T>::marginals(T* result, Saved<T> saved) {
   return run(saved.data ? Choices::kEitherLayout : Choices::kAll, [&](const Call<T>& call) {
-    if (call.plan.algorithm != Algorithm::kChain && !call.plan.tries_binary) {
-      return find_marginals(call, result, saved.data, saved);
+    if (call.plan.algorithm == Algorithm::kChain || call.plan.tries_binary) {
+      // The marginals are the gradient of the log-partition.
+      T* planes = allocate<T>(workspace_, saved_size(call));
+      const TableGradients<T> none(call, nullptr);
+      Method method;
+      return find_log_partitions(call, planes, &method) &&
+             find_gradients(call, method,
+                            {planes, find_scales(totals_, kOnes<T>), result, none.by_job()});
     }
-    // The marginals are the gradient of the log-partition.
-    T* planes = allocate<T>(workspace_, kValuePlanes * plane_size(call) + kSavedPerSample * batch_);
-    Method method;
-    if (!find_log_partitions(call, planes, &method)) return false;
-    T* scales = allocate_filled(workspace_, padded_batch(call.structure), T(0));
-    std::transform(totals_, totals_ + batch_, scales,
-                   [](double total) { return scale_for(total, T(1)); });
-    const TableGradients<T> none(call, nullptr);
-    return find_gradients(call, method, {planes, scales, result, none.by_job()});
+    check_size(call, saved);
+    const Marginals<T> wanted{result, nullptr, saved.data, saved.data != nullptr};
+    if (!kernels_.tree.marginals.marginals(call, totals_, wanted)) return false;
+    if (saved.data) write_notes(saved, Method::kAsPlanned);
+    return true;
   });
-}
-
-template <class T>
-bool Queries<T>::marginals_backward(Saved<const T> saved, const T* grad, Scores<T> gradients) {
-  const auto find = [&](const Call<T>& call, TableGradients<T>& tables) {
-    const T one = 1, *scales = find_scales(totals_in(saved, batch_), {&one, true, false});
-    return kernels_.expectation.gradients(
-        call, grad, {saved.data, scales, gradients.emissions, tables.by_job()});
-  };
-  return run_backward(Choices::kEitherLayout, saved, kMarginalPlanes, gradients, find);
 }
 
 template <class T>
 bool Queries<T>::entropy(T* result, Saved<T> saved) {
   return run(Choices::kEitherLayout, [&](const Call<T>& call) {
-    T* planes =
-        saved.data ? saved.data : allocate<T>(workspace_, kMarginalPlanes * plane_size(call));
+    check_size(call, saved);
+    T* planes = saved.data ? saved.data : allocate<T>(workspace_, saved_size(call));
     double* entropies = allocate<double>(workspace_, batch_);
-    if (!find_marginals(call, nullptr, planes, saved) ||
+    if (!kernels_.tree.marginals.marginals(call, totals_, {nullptr, nullptr, planes, false}) ||
         !kernels_.expectation.entropy(call, planes, entropies)) {
       return false;
     }
+    if (saved.data) write_notes(saved, Method::kAsPlanned);
     for (Index sample = 0; sample < batch_; ++sample) {
       result[sample] = scale_for(totals_[sample], T(at_least_zero(entropies[sample])));
     }
@@ -262,24 +254,53 @@ bool Queries<T>::entropy(T* result, Saved<T> saved) {
 }
 
 template <class T>
-bool Queries<T>::entropy_backward(Saved<const T> saved, const T* grad, Scores<T> gradients) {
+bool Queries<T>::differentiate_expectation(Saved<const T> saved, Rewards<T> rewards,
+                                           Values<const T> grad, Scores<T> gradients) {
   const auto find = [&](const Call<T>& call, TableGradients<T>& tables) {
-    const T* scales = find_scales(totals_in(saved, batch_), {grad, false, false});
+    check_size(call, saved);
+    const T* scales = find_scales(totals_in(saved, batch_), grad);
     return kernels_.expectation.gradients(
-        call, nullptr, {saved.data, scales, gradients.emissions, tables.by_job()});
+        call, rewards, {saved.data, scales, gradients.emissions, tables.by_job()});
   };
-  return run_backward(Choices::kEitherLayout, saved, kMarginalPlanes, gradients, find);
+  return resume(saved, [&](Saved<T> room) { return marginals(nullptr, room); }) &&
+         run_backward(Choices::kEitherLayout, gradients, find);
 }
 
-// They are the gradient of the log-partition, were each edge of each sample to have its own table.
+template <class T>
+bool Queries<T>::marginals_backward(Saved<const T> saved, const T* grad, Scores<T> gradients) {
+  return differentiate_expectation(saved, {grad, nullptr}, kOnes<T>, gradients);
+}
+
+template <class T>
+bool Queries<T>::entropy_backward(Saved<const T> saved, const T* grad, Scores<T> gradients) {
+  return differentiate_expectation(saved, {}, {grad, false, false}, gradients);
+}
+
 template <class T>
 bool Queries<T>::pair_marginals(T* result) {
   return run(Choices::kLabelsInLanes, [&](const Call<T>& call) {
-    T* of_nodes =
-        allocate<T>(workspace_, batch_ * call.structure.nodes * call.structure.label_count);
-    return kernels_.tree.marginals.marginals(call, totals_, of_nodes, nullptr,
-                                             {nullptr, result, Clearing::kAtEachBlock, true});
+    T* of_nodes = allocate<T>(workspace_, emissions_size(call.structure));
+    return kernels_.tree.marginals.marginals(call, totals_, {of_nodes, result, nullptr, false});
   });
+}
+
+// Finding the pair marginals again takes about as long as saving and loading them would.
+template <class T>
+bool Queries<T>::pair_marginals_backward(const T* grad, Scores<T> gradients) {
+  const auto find = [&](const Call<T>& call, TableGradients<T>& tables) {
+    T* planes = allocate<T>(workspace_, saved_size(call));
+    T* pairs = allocate<T>(workspace_, emissions_size(call.structure) * call.structure.label_count);
+    if (!kernels_.tree.marginals.marginals(call, totals_, {nullptr, pairs, planes, true}))
+      return false;
+    interrupts_.throw_if_pending();
+    const PairRewards<T> rewards(call, pairs, grad);
+    const Backward<T> backward{planes, find_scales(totals_, kOnes<T>), gradients.emissions,
+                               tables.by_job()};
+    if (!kernels_.expectation.gradients(call, rewards.of_nodes(), backward)) return false;
+    rewards.add_to_tables(tables);
+    return true;
+  };
+  return run_backward(Choices::kLabelsInLanes, gradients, find);
 }
 
 template <class T>
@@ -309,8 +330,7 @@ bool Queries<T>::decode(Index* labels) {
 template <class T>
 bool Queries<T>::topk(Index k, T* scores, Index* labels) {
   return run(Choices::kEitherLayout, [&](const Call<T>& call) {
-    T* beliefs =
-        allocate<T>(workspace_, batch_ * call.structure.nodes * call.structure.label_count);
+    T* beliefs = allocate<T>(workspace_, emissions_size(call.structure));
     if (!kernels_.maxima.beliefs(call, totals_, beliefs)) return false;
     interrupts_.throw_if_pending();
     find_topk(call, totals_, beliefs, k, scores, labels);

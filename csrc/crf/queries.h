@@ -2,7 +2,7 @@
 // results. ops/crf/problem.py describes those.
 #pragma once
 
-#include "crf/kernels.h"
+#include "crf/gradients.h"
 
 namespace fcl::tree_crf {
 
@@ -13,10 +13,6 @@ struct Saved {
   Index size;
 };
 
-// What a saved array holds after its planes: values for each sample, and notes for the call. Chains
-// use all but one of the former as room for a vector that runs past their last node.
-constexpr Index kSavedPerSample = 1 + kWidestVectorBytes / sizeof(float), kSavedNotes = 3;
-
 // One value per sample, or a single one for their sum or their mean.
 template <class T>
 struct Values {
@@ -26,8 +22,7 @@ struct Values {
 
 // Serves one query. Each returns false if a parent, count, edge type or label is out of range, or
 // the parents form a cycle. It throws std::invalid_argument if `saved` does not fit, and
-// Interrupted after Ctrl-C. A backward pass uses the forward pass's count of threads, since the
-// order of the saved planes depends on that.
+// Interrupted after Ctrl-C.
 template <class T>
 class Queries {
  public:
@@ -40,6 +35,7 @@ class Queries {
   bool entropy(T* result, Saved<T> saved);
   bool entropy_backward(Saved<const T> saved, const T* grad, Scores<T> gradients);
   bool pair_marginals(T* result);
+  bool pair_marginals_backward(const T* grad, Scores<T> gradients);
   bool decode(Index* labels);
   bool topk(Index k, T* scores, Index* labels);
   bool sample(const T* noise, Index draws, Index* labels);
@@ -53,23 +49,27 @@ class Queries {
   template <class Body>
   bool run(Choices choices, const Body& body);
   template <class Body>
-  bool run_backward(Choices choices, Saved<const T> saved, Index planes, Scores<T> gradients,
-                    const Body& body);
+  bool run_backward(Choices choices, Scores<T> gradients, const Body& body);
+  template <class Forward>
+  bool resume(Saved<const T>& saved, const Forward& forward);
   template <class Body>
   bool try_binary(const Call<T>& call, const Body& body);
 
   bool find_log_partitions(const Call<T>& call, T* planes, Method* method);
   bool find_gradients(const Call<T>& call, Method method, const Backward<T>& backward);
-  bool find_marginals(const Call<T>& call, T* result, T* planes, Saved<T> saved);
-  T* find_scales(const T* saved_totals, Values<const T> grad);
+  bool differentiate_expectation(Saved<const T> saved, Rewards<T> rewards, Values<const T> grad,
+                                 Scores<T> gradients);
+  template <class Total>
+  T* find_scales(const Total* totals, Values<const T> grad);
   void write_notes(Saved<T> saved, Method method) const;
-  void check_size(const Call<T>& call, Index size, Index planes) const;
+
   void unlabel_impossible(Index* labels, Index per_sample) const;
 
   Problem<T> problem_;
   const Kernels<T> kernels_;
   const Index batch_;
   Index threads_;
+  bool is_simplified_ = false;
   Workspace workspace_;
   Interrupts interrupts_;
   Route route_{};

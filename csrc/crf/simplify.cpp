@@ -3,6 +3,9 @@
 #include <algorithm>
 #include <limits>
 
+#include "crf/loops.h"
+#include "crf/tree.h"
+
 namespace fcl::tree_crf {
 namespace {
 
@@ -45,30 +48,22 @@ bool forms_chain(const Structure& structure) {
   return differences == 0;
 }
 
-// The parents have not been checked yet, and a bad one will be refused later.
-bool has_edge(const Structure& structure, Index sample, Index node) {
-  if (!is_present(structure, sample, node)) return false;
-  const Index* parents = structure.parents + (structure.own_trees ? sample * structure.nodes : 0);
-  return parents[node] < structure.nodes && present_parent(structure, sample, node) >= 0;
-}
-
 // The type of a root or of an absent node may be anything, so those become 0.
 bool clean_edge_types(Structure& structure, Workspace& workspace) {
   const Index nodes = structure.nodes, rows = structure.own_types ? structure.batch : 1;
+  const Index* given = structure.edge_types;
   Index* types = allocate<Index>(workspace, rows * nodes);
-  for (Index row = 0; row < rows; ++row) {
-    for (Index node = 0; node < nodes; ++node) {
-      Index& type = types[row * nodes + node] = structure.edge_types[row * nodes + node];
-      if (type >= 0 && type < structure.table_count) continue;
-      type = 0;
-      for (Index sample = row; sample < (structure.own_types ? row + 1 : structure.batch);
-           ++sample) {
-        if (has_edge(structure, sample, node)) return false;
-      }
-    }
-  }
+  const auto is_bad = [&](Index type) { return type < 0 || type >= structure.table_count; };
+  std::replace_copy_if(given, given + rows * nodes, types, is_bad, 0);
   structure.edge_types = types;
-  return true;
+  bool valid = true;
+  if (std::equal(given, given + rows * nodes, types)) return valid;
+  for (Index sample = 0; sample < structure.batch; ++sample) {
+    const Index* own = given + (structure.own_types ? sample * nodes : 0);
+    for_each_node(structure, sample,
+                  [&](Index node, Index parent) { valid &= parent < 0 || !is_bad(own[node]); });
+  }
+  return valid;
 }
 
 // Calls body(scores, allowed, size, repeats) on each score that has constraints. `allowed` has
@@ -82,17 +77,6 @@ void for_each_constrained(const Problem<T>& problem, Scores<Value>& scores, cons
     body(scores.transitions, pairs, size * size, structure.table_count);
   if (start && scores.start) body(scores.start, start, size, starts);
   if (end && scores.end) body(scores.end, end, size, 1);
-}
-
-template <class T>
-void copy_where(const std::uint8_t* allowed, Index size, Index repeats, const T* source,
-                T otherwise, T* result) {
-  for (Index first = 0; first < repeats * size; first += size) {
-    for (Index at = 0; at < size; ++at) {
-      const T value = source[first + at];
-      result[first + at] = allowed[at] ? value : otherwise;
-    }
-  }
 }
 
 }  // namespace

@@ -5,7 +5,8 @@
 #include <vector>
 
 #include "crf/gold.h"
-#include "crf/samples.h"
+#include "crf/loops.h"
+#include "crf/tree.h"
 
 namespace fcl::tree_crf {
 namespace {
@@ -78,14 +79,16 @@ class alignas(64) Search {
     const Structure& structure = call_.structure;
     const Step* steps = structure.own_trees ? order_.steps : call_.plan.steps;
     count_ = 0;
-    for (Index left = structure.own_trees ? order_.find(sample, 1) : nodes_; left > 0; --left) {
-      const Index node = steps[left - 1].node;
-      if (!is_present(structure, sample, node)) continue;
-      visits_[count_++] = {
-          node, present_parent(structure, sample, node),
-          beliefs_ + (sample * nodes_ + node) * size_,
-          call_.scores.transitions + table_index(structure, sample, node) * size_ * size_};
-    }
+    const Index listed = structure.own_trees ? order_.find(sample, 1) : nodes_;
+    with_tree(structure, sample, [&](const auto tree) {
+      for (Index left = listed; left > 0; --left) {
+        const Index node = steps[left - 1].node;
+        if (node >= tree.length || !tree.has(node)) continue;
+        visits_[count_++] = {
+            node, tree.parent_of(node), beliefs_ + (sample * nodes_ + node) * size_,
+            call_.scores.transitions + table_index(structure, sample, node) * size_ * size_};
+      }
+    });
   }
 
   // A label's score is its entry in this row plus its belief.

@@ -1,8 +1,30 @@
 #include "crf/unknown.h"
 
-#include "crf/samples.h"
+#include "crf/loops.h"
+#include "crf/tree.h"
 
 namespace fcl::tree_crf {
+
+template <class T>
+double* find_log_partitions(const Call<T>& call) {
+  double* totals = allocate<double>(call.workspace, call.structure.batch);
+  active_kernels<T>().sums(call.plan).log_partition(call, totals, nullptr);
+  return totals;
+}
+
+template <class T>
+const T* subtract_table_gradients(const Call<T>& call, const T* scales,
+                                  const TableGradient<T>* of_tables) {
+  const Index batch = call.structure.batch;
+  T* negated = allocate_filled(call.workspace, padded_batch(call.structure), T(0));
+  for (Index sample = 0; sample < batch; ++sample) negated[sample] = -scales[sample];
+  T* saved = allocate<T>(call.workspace, saved_size(call));
+  T* of_emissions = allocate<T>(call.workspace, emissions_size(call.structure));
+  const SumKernels<T> kernels = active_kernels<T>().sums(call.plan);
+  kernels.log_partition(call, allocate<double>(call.workspace, batch), saved);
+  kernels.gradients(call, {saved, negated, of_emissions, of_tables});
+  return of_emissions;
+}
 
 template <class T>
 UnknownLabels<T>::UnknownLabels(const Call<T>& call, GoldLabels given, Index most)
@@ -31,17 +53,15 @@ void UnknownLabels<T>::for_each_known_neighbour(Index sample, const Body& body) 
   const Index* slots = slots_ + sample * structure.nodes;
   const Index* labels = given_.labels + sample * structure.nodes;
   if (!mask_[sample * most_]) return;
-  for (Index node = 0; node < structure.nodes; ++node) {
-    const Index parent =
-        is_present(structure, sample, node) ? present_parent(structure, sample, node) : -1;
-    if (parent < 0 || (slots[node] < 0) == (slots[parent] < 0)) continue;
+  for_each_node(structure, sample, [&](Index node, Index parent) {
+    if (parent < 0 || (slots[node] < 0) == (slots[parent] < 0)) return;
     const Index table = table_index(structure, sample, node) * size * size;
     if (slots[node] >= 0) {
       body(slots[node], table + labels[parent] * size, 1);
     } else {
       body(slots[parent], table + labels[node], size);
     }
-  }
+  });
 }
 
 // The emissions are summed in double precision, so that a huge score does not swallow the others.
@@ -53,18 +73,20 @@ void UnknownLabels<T>::build(Index sample, double* rows) {
               whole = sample * structure.nodes;
   Index* slots = slots_ + whole;
   Index count = 0;
-  for (Index node = 0; node < structure.nodes; ++node) {
-    const bool unknown = is_present(structure, sample, node) && given_.labels[whole + node] < 0;
-    slots[node] = unknown && count < most_ ? count++ : -1;
-    if (slots[node] >= 0) nodes_[first + slots[node]] = node;
-  }
+  for_each_node(structure, sample, [&](Index node, Index parent) {
+    slots[node] = -1;
+    if (given_.labels[whole + node] >= 0 || count == most_) return;
+    nodes_[first + count] = node;
+    parents_[first + count] = parent;
+    slots[node] = count++;
+  });
   const auto add = [&](Index slot, const T* source, Index stride) {
     for (Index label = 0; label < size; ++label)
       rows[slot * size + label] += source[label * stride];
   };
   const Index leaf = scores.end ? leaf_of_chain(structure, sample) : -1;
   for (Index slot = 0; slot < count; ++slot) {
-    const Index node = nodes_[first + slot], parent = present_parent(structure, sample, node);
+    const Index node = nodes_[first + slot], parent = parents_[first + slot];
     mask_[first + slot] = true;
     parents_[first + slot] = parent < 0 ? -1 : slots[parent];
     edge_types_[first + slot] = table_index(structure, sample, node);
@@ -117,8 +139,7 @@ Call<T> UnknownLabels<T>::plan_call(Index threads) const {
 template <class T>
 const double* UnknownLabels<T>::log_partitions() const {
   const Call<T> call = plan_call(whole_.plan.jobs);
-  double* totals = allocate<double>(call.workspace, call.structure.batch);
-  active_kernels<T>().tree.sums.log_partition(call, totals, nullptr);
+  double* totals = find_log_partitions(call);
   for (Index sample = 0; sample < call.structure.batch; ++sample)
     totals[sample] += offsets_[sample];
   return totals;
@@ -129,14 +150,7 @@ void UnknownLabels<T>::subtract_gradient(const T* scales, T* of_emissions,
                                          const TableGradient<T>* of_tables, Index jobs) const {
   const Call<T> call = plan_call(jobs);
   const Index batch = call.structure.batch, size = call.structure.label_count;
-  T* negated = allocate<T>(call.workspace, batch);
-  for (Index sample = 0; sample < batch; ++sample) negated[sample] = -scales[sample];
-  T* saved = allocate<T>(call.workspace, kValuePlanes * batch * most_ * call.plan.row_size);
-  T* of_rows = allocate<T>(call.workspace, batch * most_ * size);
-  const SumKernels<T>& kernels = active_kernels<T>().tree.sums;
-  kernels.log_partition(call, allocate<double>(call.workspace, batch), saved);
-  kernels.gradients(call, {saved, negated, of_rows, of_tables});
-
+  const T* of_rows = subtract_table_gradients(call, scales, of_tables);
   for_each_sample(batch, jobs, [&](Index sample, Index job) {
     const T* rows = of_rows + sample * most_ * size;
     for (Index slot = 0; slot < most_ && mask_[sample * most_ + slot]; ++slot) {
@@ -153,6 +167,12 @@ void UnknownLabels<T>::subtract_gradient(const T* scales, T* of_emissions,
   });
 }
 
+template double* find_log_partitions(const Call<float>&);
+template double* find_log_partitions(const Call<double>&);
+template const float* subtract_table_gradients(const Call<float>&, const float*,
+                                               const TableGradient<float>*);
+template const double* subtract_table_gradients(const Call<double>&, const double*,
+                                                const TableGradient<double>*);
 template class UnknownLabels<float>;
 template class UnknownLabels<double>;
 

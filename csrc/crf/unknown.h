@@ -8,6 +8,16 @@
 
 namespace fcl::tree_crf {
 
+// One per sample.
+template <class T>
+double* find_log_partitions(const Call<T>& call);
+
+// Subtracts their gradient, times `scales`, from the tables'. Returns that of the emissions,
+// negated.
+template <class T>
+const T* subtract_table_gradients(const Call<T>& call, const T* scales,
+                                  const TableGradient<T>* of_tables);
+
 template <class T>
 class UnknownLabels {
  public:

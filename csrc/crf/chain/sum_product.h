@@ -64,11 +64,11 @@ class ChainSumProduct : Chain<T, Size> {
         each([&](auto i, Index at) FCL_LAMBDA { store(saved + labels + at, tops[i]); });
         saved += 2 * labels;
       }
-      exponent_total += normalise(sums, tops, incoming);
+      exponent_total += finish_message(depth, sums, tops, incoming);
     }
     V weights[kVectors];
     total += find_root_weights(incoming, weights);
-    return total + exponent_total * kLogOfTwo + logarithm(sum_of(weights))[0];
+    return add_exponent(total + logarithm(sum_of(weights))[0], exponent_total);
   }
 
   FCL_OUTLINE void gradients(Index sample, const T* saved, T scale, T* of_emissions,
@@ -82,23 +82,28 @@ class ChainSumProduct : Chain<T, Size> {
       if (depth == count - 1) return read(end_.row);
       const T* row = saved + 2 * labels * (count - 2 - depth);
       each([&](auto i, Index at) FCL_LAMBDA {
-        sums[i] = load(row + at);
+        sums[i] = max(layout.pad(load(row + at), at), V{});
         tops[i] = layout.pad(load(row + labels + at), at);
       });
       Row incoming;
-      normalise(sums, tops, incoming);
+      finish_message(depth + 1, sums, tops, incoming);
       return incoming;
     };
     V shares[kVectors], sums[kVectors] = {}, tops[kVectors] = {};
     find_root_weights(read_message(0, sums, tops), shares);
     T pair_sums[kSize * kSize] = {};
+    const Index in_order = count == nodes && !call.structure.reverse ? nodes - kSize : 0;
     for (Index depth = 0;;) {
       const V sum = sum_of(shares), divisor = sum > 0 ? sum : T(1);
       T marginals[kSize], ratios[kSize], exponents[kSize];
       each([&](auto i, Index at)
                FCL_LAMBDA { store(marginals + at, shares[i] / divisor * scale); });
-      layout.write(of_emissions, this->edge_at(depth), Size{},
-                   [&](Index at) FCL_LAMBDA { return load(marginals + at); });
+      if (depth < in_order) {  // Later nodes overwrite the padding.
+        copy_row(of_emissions + (sample * nodes + depth) * labels, marginals, Size{});
+      } else {
+        layout.write(of_emissions, this->edge_at(depth), Size{},
+                     [&](Index at) FCL_LAMBDA { return load(marginals + at); });
+      }
       if (++depth == count || this->is_interrupted(depth)) break;
       if (depth % kStepsPerFlush == 0) flush(pair_sums, scale, of_table);
       if (depth % kStepsPerNormalising == 1)
@@ -126,12 +131,15 @@ class ChainSumProduct : Chain<T, Size> {
   }
 
  private:
-  // The marginals are carried on as they come, which shortens the wait. In 8 steps their sum drifts
-  // from 1 by a few roundings. A sum of 256 floats is still good to about 1e-6.
-  static constexpr Index kStepsPerNormalising = 8, kStepsPerFlush = 256;
+  // Messages and marginals are mostly carried on as they come, which shortens the wait. In 4 steps,
+  // mantissas grow by at most 2^20, exponents stay exact, and marginals drift by a few roundings.
+  static constexpr Index kStepsPerNormalising = 4;
+  static constexpr Index kStepsPerFlush = 256;  // A sum of this many floats is good to about 1e-6.
 
   struct Row {
     T mantissas[kSize], exponents[kSize];
+
+    FCL_INLINE ExtendedRow<T> rows() { return {mantissas, exponents}; }
   };
 
   static FCL_INLINE Row read(ExtendedRow<T> source) {
@@ -146,27 +154,50 @@ class ChainSumProduct : Chain<T, Size> {
   }
 
   // Returns the exponent that it has taken out.
-  static FCL_INLINE T normalise(const V (&sums)[kVectors], const V (&tops)[kVectors],
-                                Row& message) {
+  static FCL_INLINE T finish_message(Index depth, const V (&sums)[kVectors],
+                                     const V (&tops)[kVectors], Row& message) {
+    if (depth % kStepsPerNormalising != 1) {
+      each([&](auto i, Index at) FCL_LAMBDA { message.rows().set(at, {sums[i], tops[i]}); });
+      return 0;
+    }
     const V top = Base::largest_of(tops);
     each([&](auto i, Index at) FCL_LAMBDA {
       const Extended<V> parts = split(sums[i]);
-      store(message.mantissas + at, parts.mantissa);
-      store(message.exponents + at, tops[i] - finite(top) + parts.exponent);
+      message.rows().set(at, {parts.mantissa, tops[i] - finite(top) + parts.exponent});
     });
     return top[0];
   }
 
+  FCL_INLINE void store_belief(const Belief<Layout>& belief, Row& result) const {
+    belief.for_each(layout, Size{},
+                    [&](Index at, Extended<V> found) FCL_LAMBDA { result.rows().set(at, found); });
+  }
+
   // Returns what it has taken out in log space: 0 unless a score is huge, and +inf if one is NaN.
-  FCL_INLINE double find_belief(Index depth, const Row& incoming, Row& result) {
-    double offset = 0;
-    Belief<Layout> belief{
-        layout.read(this->edge_at(depth), scratch_), {incoming.mantissas, incoming.exponents}, V{}};
-    belief.find_top(layout, Size{}, scratch_, kSize,
-                    [&](V values, double factor) FCL_LAMBDA { offset += values[0] * factor; });
-    belief.for_each(layout, Size{}, [&](Index at, Extended<V> found) FCL_LAMBDA {
-      ExtendedRow<T>{result.mantissas, result.exponents}.set(at, found);
+  // Its test needs no maximum across the lanes.
+  FCL_INLINE double find_belief(Index depth, Row incoming, Row& result) {
+    const T* emissions = layout.read(this->edge_at(depth), scratch_);
+    store_belief({emissions, incoming.rows().view(), V{}}, result);
+    MaskOf<V> is_high{}, is_moderate{};
+    each([&](auto, Index at) FCL_LAMBDA {
+      is_high |= !(load(result.exponents + at) <= kLargestExponent<T>);
+      is_moderate |= load(result.exponents + at) >= -kLargestExponent<T>;
     });
+    if (__builtin_expect(!any(is_high) && any(is_moderate), true)) return 0;
+    Row copy = read(incoming.rows()),
+        shifted;  // So that the usual path can keep its rows in registers.
+    const double offset = find_huge_belief(emissions, copy, shifted);
+    result = read(shifted.rows());
+    return offset;
+  }
+
+  FCL_OUTLINE double find_huge_belief(const T* emissions, Row& incoming, Row& result) {
+    double offset = 0;
+    Belief<Layout> belief{emissions, incoming.rows().view(), V{}};
+    belief.find_top(layout, Size{}, scratch_, kSize, [&](V scores, V exponents) FCL_LAMBDA {
+      offset = add_exponent(scores[0], exponents[0]);
+    });
+    store_belief(belief, result);
     return belief.top[0] == kInfinity<T> ? kInfinity<double> : offset;
   }
 
@@ -183,7 +214,7 @@ class ChainSumProduct : Chain<T, Size> {
     each([&](auto i, Index at) FCL_LAMBDA {
       weights[i] = load(belief.mantissas + at) * power_of_two(weights[i] - finite(top));
     });
-    return offset + top[0] * kLogOfTwo;
+    return add_exponent(offset, top[0]);
   }
 
   FCL_OUTLINE void flush(T* pair_sums, T scale, const TableGradient<T>& of_table) const {

@@ -16,7 +16,7 @@ class LabelsInLanes {
       : structure_(call.structure),
         mask_(structure_.own_trees ? nullptr : structure_.mask),
         row_size_(call.plan.row_size),
-        array_size_(structure_.batch * structure_.nodes * structure_.label_count),
+        array_size_(emissions_size(structure_)),
         caps_(allocate_caps<T>(call.workspace, structure_.label_count)) {}
 
   // The labels of the vector at this offset in a row.
@@ -31,9 +31,7 @@ class LabelsInLanes {
   static FCL_INLINE V select(Samples, V chosen, V) { return chosen; }
   static FCL_INLINE bool is_whole(Samples) { return true; }
 
-  static FCL_INLINE void add_to_totals(double* totals, V values, double factor = 1) {
-    *totals += values[0] * factor;
-  }
+  static FCL_INLINE void add_to_totals(double* totals, V values) { *totals += values[0]; }
   static FCL_INLINE V per_sample(const T* values) { return broadcast(*values); }
 
   // Makes a row of a score per label, from an array that ends at `limit`.

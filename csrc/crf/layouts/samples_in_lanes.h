@@ -37,9 +37,9 @@ class SamplesInLanes {
     return (bits & samples) != 0 ? chosen : other;
   }
 
-  static FCL_INLINE void add_to_totals(double* totals, Floats values, double factor = 1) {
+  static FCL_INLINE void add_to_totals(double* totals, Floats values) {
     typedef double Wide __attribute__((vector_size(kLanes * sizeof(double)), aligned(8)));
-    *reinterpret_cast<Wide*>(totals) += __builtin_convertvector(values, Wide) * factor;
+    *reinterpret_cast<Wide*>(totals) += __builtin_convertvector(values, Wide);
   }
   static FCL_INLINE Floats per_sample(const float* values) { return load(values); }
 

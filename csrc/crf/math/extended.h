@@ -42,13 +42,20 @@ FCL_INLINE Extended<V> split(V x) {
           V((Bits(x) >> F::kMantissaBits) | Bits(broadcast(T(unit)))) - T(unit + F::kBias)};
 }
 
+// log(2) in two parts. The first has 32 bits, so its product with an exponent is exact.
+constexpr double kLogOfTwoHigh = 0x1.62e42feep-1, kLogOfTwoLow = 0x1.a39ef35793c76p-33;
+
+// score + exponent * log(2), with only one rounding at the size of the result.
+FCL_INLINE double add_exponent(double score, double exponent) {
+  return score + exponent * kLogOfTwoLow + exponent * kLogOfTwoHigh;
+}
+
 // x - exponent * log(2), without rounding the product (Cody and Waite's reduction).
 template <class V>
 FCL_INLINE V remainder_of_exp(V x, V exponent) {
   using T = ScalarOf<V>;
   if constexpr (!Format<T>::kSingle) {
-    constexpr double high = 0x1.62e42feep-1, low = 0x1.a39ef35793c76p-33;  // `high` has 32 bits.
-    return x - exponent * high - exponent * low;
+    return x - exponent * kLogOfTwoHigh - exponent * kLogOfTwoLow;
   } else {
 #if defined(__FMA__) || defined(__aarch64__)
     constexpr float high = float(kLogOfTwo), low = float(kLogOfTwo - high);

@@ -12,8 +12,8 @@ struct Belief {
   static constexpr int kLanes = kLanesOf<T>;
 
   // Sets `top`. Where that would be huge, the belief is first rewritten into two rows of `scratch`,
-  // which lie `stride` apart, and take_out(values, factor) gets what has been taken out of it in
-  // log space. The first of those rows may be `emissions` itself.
+  // which lie `stride` apart, and take_out(scores, exponents) gets what has been taken out of
+  // it. The first of those rows may be `emissions` itself.
   template <class Size, class TakeOut>
   FCL_INLINE void find_top(const Layout& layout, Size size, T* scratch, Index stride,
                            const TakeOut& take_out) {
@@ -21,8 +21,7 @@ struct Belief {
     if (__builtin_expect(!any(magnitude(top) > kLargestExponent<T>), true)) return;
     V offsets[2];
     shift_best_to_zero(layout, emissions, incoming.exponents, size, scratch, stride, offsets);
-    take_out(offsets[0], 1.0);
-    take_out(offsets[1], kLogOfTwo);
+    take_out(offsets[0], offsets[1]);
     emissions = scratch;
     incoming.exponents = scratch + stride;
     top = largest_exponent(layout, size);

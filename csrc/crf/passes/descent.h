@@ -105,7 +105,7 @@ class Descent : public Pass<Layout, Direction::kDown> {
   }
 
   ExtendedEdge<Layout> extended;
-  const Edge** const plain_edges;  // Those of a batch that are not in extended range.
+  const Edge** const plain_edges;  // Those of a batch that go through a product.
   T* plane = nullptr;
 
  private:

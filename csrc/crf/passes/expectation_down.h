@@ -18,9 +18,10 @@ class ExpectationDownPass : public Descent<Layout> {
   using typename Base::Sums, typename Base::SumTable;
 
  public:
-  ExpectationDownPass(const Call<T>& call, TableGradient<T> gradient, bool of_entropy)
-      : Base(call, gradient, 2, of_entropy),
-        of_entropy_(of_entropy),
+  ExpectationDownPass(const Call<T>& call, TableGradient<T> gradient, Rewards<T> rewards)
+      : Base(call, gradient, 2, !rewards.of_labels),
+        of_entropy_(!rewards.of_labels),
+        of_beliefs_(rewards.of_beliefs),
         of_surprisals_(this->allocate_rows(call, capacity)) {}
 
   // Each sample's terms are multiplied by its entry of `scales`.
@@ -62,6 +63,16 @@ class ExpectationDownPass : public Descent<Layout> {
     });
   }
 
+  template <class Size>
+  FCL_INLINE void finish(const Edge& edge, T* shares, Size size) const {
+    if (of_beliefs_) {
+      const T* given =
+          of_beliefs_ + (edge.row * structure.nodes + edge.node) * structure.label_count;
+      for (Index label = 0; label < structure.label_count; ++label) shares[label] += given[label];
+    }
+    set_gradient(edge, shares, size);
+  }
+
   // A plain edge gives the weights' sums two rows: the terms without the child's reward, and those
   // with it. For the entropy, it gives the surprisals' sums one more.
   template <class Size>
@@ -95,7 +106,7 @@ class ExpectationDownPass : public Descent<Layout> {
                         (load(shares + at) + load(more + at));
         store(shares + at, Layout::select(edge.linked, share, V{}));
       }
-      set_gradient(edge, shares, size);
+      finish(edge, shares, size);
     }
   }
 
@@ -129,7 +140,7 @@ class ExpectationDownPass : public Descent<Layout> {
     extended.read_belief(planes_.messages, edge);
     extended.fill(inheritance, edge, [&](Index at) FCL_LAMBDA { return inherited(edge, at); });
     extended.fill(marginals, edge, [&](Index at) FCL_LAMBDA { return marginal_above(edge, at); });
-    extended.weigh_parent(table.by_parent(), edge, [&](Index at) FCL_LAMBDA {
+    extended.weigh_parent(table, edge, [&](Index at) FCL_LAMBDA {
       return load(planes_.marginals + edge.above + at) != 0 ? broadcast(T(1)) : V{};
     });
     const auto& by_child = table.by_child();
@@ -146,11 +157,12 @@ class ExpectationDownPass : public Descent<Layout> {
       store(spare + at,
             Layout::select(edge.linked, extended.for_each_parent(by_child, at, add_pair), V{}));
     }
-    set_gradient(edge, spare, row_size);
+    finish(edge, spare, row_size);
   }
 
   const bool of_entropy_;
-  T* const of_surprisals_;  // A row per edge.
+  const T* const of_beliefs_;  // Only with labels in the lanes.
+  T* const of_surprisals_;     // A row per edge.
   ExpectationPlanes<T> planes_{};
   const T* scales_ = nullptr;
 };

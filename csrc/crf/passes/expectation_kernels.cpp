@@ -31,19 +31,19 @@ bool entropy(const Call<T>& call, const T* saved, double* entropies) {
 }
 
 template <class T>
-bool gradients(const Call<T>& call, const T* grad_marginals, const Backward<T>& backward) {
+bool gradients(const Call<T>& call, Rewards<T> rewards, const Backward<T>& backward) {
   return with_layout(call, [&](auto tag) {
     using Layout = typename decltype(tag)::Type;
     auto* downward =
         make_array<ExpectationDownPass<Layout>>(call.workspace, call.plan.jobs, [&](Index job) {
-          return ExpectationDownPass<Layout>(call, backward.of_tables[job], !grad_marginals);
+          return ExpectationDownPass<Layout>(call, backward.of_tables[job], rewards);
         });
     const auto descend = [&](const Block& block, Index job, const ExpectationPlanes<T>& planes) {
       begin_table_gradient(call.structure, block, backward.of_tables[job]);
       run_pass(call.plan, block, downward, job, planes, backward.scales, backward.of_emissions);
     };
     double* unused_totals = allocate<double>(call.workspace, call.structure.batch);
-    return expect<Layout>(call, backward.saved, grad_marginals, unused_totals, descend);
+    return expect<Layout>(call, backward.saved, rewards.of_labels, unused_totals, descend);
   });
 }
 

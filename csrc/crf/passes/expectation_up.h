@@ -94,7 +94,7 @@ class ExpectationUpPass : public Pass<Layout, Direction::kUp> {
   template <class Size>
   FCL_INLINE void receive(const Edge& edge, const T* message, Size size) const {
     T* above = planes_.rewards + edge.above;
-    const T* before = Base::template choose<const T*>(edge.step->first_child, zeros, above);
+    const T* before = Base::template choose<const T>(edge.step->first_child, zeros, above);
     for (Index at = 0; at < size; at += kLanes) {
       store(above + at, load(before + at) + Layout::select(edge.linked, load(message + at), V{}));
     }

@@ -5,14 +5,19 @@
 
 namespace fcl::FCL_TARGET::crf {
 
-// The two planes that the sum-product pass leaves. A node's rows first collect its children's
-// messages, as mantissas and exponents. After its visit they are in one of two forms:
+// The planes that the sum-product pass leaves. A node's rows in the first two collect its
+// children's messages, as mantissas and exponents. After its visit they are in one of two forms:
 // - Plain: its weights, and their product with the table. Each sum is either exactly 0, or large
 //   enough to be precise.
 // - Extended: its belief's mantissas, negated to mark the form, and exponents, whose largest is 0.
+//   Unless the table is sparse, `safe_sums` has those of the plain sums that are large enough, and
+//   0 for the others.
 template <class T>
 struct Messages {
   T *weights, *sums;
+  T* safe_sums = nullptr;  // Only the pass that finds the marginals reads it.
+
+  FCL_INLINE Messages<const T> view() const { return {weights, sums, safe_sums}; }
 
   FCL_INLINE ExtendedRow<T> extended(Index place) const { return {weights + place, sums + place}; }
   FCL_INLINE bool is_extended(Index place) const {
@@ -34,7 +39,9 @@ class ExtendedEdge {
         row_size_(call.plan.row_size),
         label_count_(T(call.structure.label_count)),
         ratios_(allocate_row(call)),
-        tops_(allocate_row(call)) {}
+        tops_(allocate_row(call)),
+        group_tops_(allocate<T>(call.workspace, most_groups(call) * kLanes)),
+        kept_groups_(allocate<Index>(call.workspace, most_groups(call))) {}
 
   FCL_INLINE void read_belief(const Messages<const T>& messages, const Edge& edge) const {
     for (Index at = 0; at < row_size_; at += kLanes) {
@@ -60,11 +67,9 @@ class ExtendedEdge {
   // nothing is allowed.
   FCL_INLINE Extended<V> message(const Pairs& by_parent, Index at) const {
     const Range terms = by_parent.terms_of(at);
-    const V top = reduce_terms(terms, broadcast(-kInfinity<T>), kLargest,
-                               [&](Index term) FCL_LAMBDA { return exponent_of(by_parent, term); });
-    const V sum = reduce_terms(
-        terms, V{}, kSum, [&](Index term) FCL_LAMBDA { return weight_of(by_parent, term, top); });
-    return {sum, top};
+    if (terms.size() > kMostTermsToSumAll) return long_message(by_parent, terms);
+    const V top = top_of(by_parent, terms);
+    return {sum_of(by_parent, terms, top), top};
   }
 
   // A term of a message whose exponent is `top`.
@@ -74,9 +79,10 @@ class ExtendedEdge {
   }
 
   // Prepares `for_each_parent`. The parent's labels whose factor(offset) is 0 cost next to nothing,
-  // and with confident scores those are most.
+  // and with confident scores those are most. Returns false if they are all.
   template <class Factor>
-  FCL_INLINE void weigh_parent(const Pairs& by_parent, const Edge& edge, const Factor& factor) {
+  FCL_INLINE bool weigh_parent(Table<Layout, SumProduct>& table, const Edge& edge,
+                               const Factor& factor) {
     fill(ratios_, edge, factor);
     wanted_ = {row_size_, 0};
     for (Index at = 0; at < row_size_; at += kLanes) {
@@ -86,10 +92,11 @@ class ExtendedEdge {
         continue;
       }
       wanted_ = {min(wanted_.begin, at), at + kLanes};
-      const Extended<V> found = message(by_parent, at);
+      const Extended<V> found = message(table.by_parent(), at);
       store(ratios_ + at, found.mantissa > 0 ? numerator / found.mantissa : V{});
       store(tops_ + at, found.exponent);
     }
+    return wanted_.size() > 0;
   }
 
   // For one vector of the child's labels, sums body(term, the parent's offset, value), where the
@@ -111,8 +118,52 @@ class ExtendedEdge {
   T* const operands[2];  // For the passes' own use.
 
  private:
+  static constexpr Index kGroup = 8;  // Terms enough to outweigh the test that skips them.
+  // Skipping groups costs about one mispredicted branch, which is the time of a group or two.
+  static constexpr Index kMostTermsToSumAll = 4 * kGroup;
+  // Even 2^13 terms with this exponent add up to less than a rounding.
+  static constexpr T kNegligible = -(Format<T>::kMantissaBits + 17);
+
+  static Index most_groups(const Call<T>& call) {
+    return (call.structure.label_count + kLanes) / kGroup;
+  }
+
   static T* allocate_row(const Call<T>& call) {
     return allocate_with_margins<T>(call.workspace, call.plan.row_size);
+  }
+
+  // Where sums underflow, scores lie far apart, and most groups of terms are too small to matter.
+  FCL_OUTLINE Extended<V> long_message(const Pairs& by_parent, Range terms) const {
+    const Index groups = terms.size() / kGroup;
+    const auto group = [&](Index index) FCL_LAMBDA {
+      return Range{terms.begin + index * kGroup, terms.begin + index * kGroup + kGroup};
+    };
+    const Range rest{group(groups).begin, terms.end};
+    V top = top_of(by_parent, rest);
+    for (Index index = 0; index < groups; ++index) {
+      const V own = top_of(by_parent, group(index));
+      store(group_tops_ + index * kLanes, own);
+      top = max(own, top);
+    }
+    Index kept = 0;
+    for (Index index = 0; index < groups; ++index) {
+      kept_groups_[kept] = index;
+      kept += any(load(group_tops_ + index * kLanes) - top > kNegligible);
+    }
+    V sum = sum_of(by_parent, rest, top);
+    for (Index index = 0; index < kept; ++index)
+      sum += sum_of(by_parent, group(kept_groups_[index]), top);
+    return {sum, top};
+  }
+
+  FCL_INLINE V top_of(const Pairs& by_parent, Range terms) const {
+    return reduce_terms(terms, broadcast(-kInfinity<T>), kLargest,
+                        [&](Index term) FCL_LAMBDA { return exponent_of(by_parent, term); });
+  }
+
+  FCL_INLINE V sum_of(const Pairs& by_parent, Range terms, V top) const {
+    return reduce_terms(terms, V{}, kSum,
+                        [&](Index term) FCL_LAMBDA { return weight_of(by_parent, term, top); });
   }
 
   FCL_INLINE V exponent_of(const Pairs& by_parent, Index term) const {
@@ -122,7 +173,9 @@ class ExtendedEdge {
   const Index row_size_;
   const T label_count_;
   T *const ratios_, *const tops_;  // By the parent's label.
-  Range wanted_{};                 // The offsets at which the ratios are not all 0.
+  T* const group_tops_;
+  Index* const kept_groups_;
+  Range wanted_{};  // The offsets at which the ratios are not all 0.
 };
 
 }  // namespace fcl::FCL_TARGET::crf

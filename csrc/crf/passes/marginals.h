@@ -18,7 +18,9 @@ class MarginalsPass : public Descent<Layout> {
 
  public:
   MarginalsPass(const Call<T>& call, TableGradient<T> gradient)
-      : Base(call, gradient, 1, false), factors_(allocate<T>(call.workspace, capacity * kLanes)) {}
+      : Base(call, gradient, 1, false),
+        factors_(allocate<T>(call.workspace, capacity * kLanes)),
+        redone_(this->allocate_rows(call, 2 * capacity)) {}
 
   // Fills the plane and the array with the marginals, each sample's times its entry of `scales`.
   FCL_OUTLINE void run(const Block& block, const Messages<const T>& messages, const T* scales,
@@ -56,12 +58,17 @@ class MarginalsPass : public Descent<Layout> {
       const Index first = plain;
       for (Index index = run.begin; index < run.end; ++index) {
         const Edge& edge = edges[index];
-        if (messages_.is_extended(edge.place)) {
-          send_extended(edge, table, *pairs);
+        const Index row = (plain - first) * stride;
+        if (!messages_.is_extended(edge.place)) {
+          find_ratios(edge, ratios + row, size);
+          copy_row(weights + row, messages_.weights + edge.place, size);
+        } else if (table.is_sparse) {
+          send_sparse(edge, table, *pairs);
           continue;
+        } else {
+          begin_redone(edge, table, *pairs, {ratios + row, weights + row},
+                       redone_ + 2 * plain * stride);
         }
-        find_ratios(edge, ratios + (plain - first) * stride, size);
-        copy_row(weights + (plain - first) * stride, messages_.weights + edge.place, size);
         plain_edges[plain++] = &edge;
       }
       if (plain == first) return;
@@ -72,6 +79,10 @@ class MarginalsPass : public Descent<Layout> {
       const Edge& edge = *plain_edges[index];
       const T* weights = messages_.weights + edge.place;
       T* shares = products + index * stride;
+      if (messages_.is_extended(edge.place)) {
+        store(factors_ + index * kLanes, finish_redone(edge, redone_ + 2 * index * stride, shares));
+        continue;
+      }
       const Samples linked = edge.linked;  // The others are roots, and have their weights alone.
       V sum{};
       for (Index at = 0; at < size; at += kLanes) {
@@ -99,25 +110,61 @@ class MarginalsPass : public Descent<Layout> {
     }
   }
 
-  FCL_OUTLINE void send_extended(const Edge& edge, SumTable& table, Sums& pairs) {
-    const T* above = this->row_above(edge);
-    extended.read_belief(messages_, edge);
-    extended.weigh_parent(table.by_parent(), edge,
-                          [&](Index at) FCL_LAMBDA { return load(above + at); });
+  // Fills `shares` with the pairs of the parent's labels that `marginal(offset)` does not make 0.
+  template <class Marginal>
+  FCL_INLINE void sum_extended(const Edge& edge, SumTable& table, Sums& pairs, T* shares,
+                               const Marginal& marginal) {
+    if (!extended.weigh_parent(table, edge, marginal)) return copy_row(shares, zeros, row_size);
     const auto& by_child = table.by_child();
     T* by_term = pairs.next_terms();
     for (Index at = 0; at < row_size; at += kLanes) {
-      const V share =
-          extended.for_each_parent(by_child, at, [=](Index term, Index, V pair) FCL_LAMBDA {
-            store(by_term + term * kLanes, load(by_term + term * kLanes) + pair);
-            return pair;
-          });
-      store(spare + at, Layout::select(edge.linked, share, extended.weight(at)));
+      store(shares + at,
+            extended.for_each_parent(by_child, at, [=](Index term, Index, V pair) FCL_LAMBDA {
+              store(by_term + term * kLanes, load(by_term + term * kLanes) + pair);
+              return pair;
+            }));
+    }
+  }
+
+  FCL_OUTLINE void send_sparse(const Edge& edge, SumTable& table, Sums& pairs) {
+    const T* above = this->row_above(edge);
+    extended.read_belief(messages_, edge);
+    sum_extended(edge, table, pairs, spare, [&](Index at) FCL_LAMBDA { return load(above + at); });
+    for (Index at = 0; !Layout::is_whole(edge.linked) && at < row_size; at += kLanes) {
+      store(spare + at, Layout::select(edge.linked, load(spare + at), extended.weight(at)));
     }
     set_normalised(edge, spare);
   }
 
+  // The parent's labels with a safe sum go through the product, as on a plain edge. The others are
+  // seldom possible at all.
+  FCL_OUTLINE void begin_redone(const Edge& edge, SumTable& table, Sums& pairs,
+                                typename Sums::Rows rows, T* kept) {
+    const T *above = this->row_above(edge), *sums = messages_.safe_sums + edge.place;
+    extended.read_belief(messages_, edge);
+    for (Index at = 0; at < row_size; at += kLanes) {
+      const V sum = load(sums + at);
+      store(rows.ratios + at,
+            Layout::select(edge.linked, sum > 0 ? load(above + at) / sum : V{}, V{}));
+      store(kept + at, extended.weight(at));
+    }
+    copy_row(rows.weights, kept, row_size);
+    sum_extended(edge, table, pairs, kept + stride,
+                 [&](Index at) FCL_LAMBDA { return load(sums + at) > 0 ? V{} : load(above + at); });
+  }
+
+  // Returns the factor that normalises the shares.
+  FCL_OUTLINE V finish_redone(const Edge& edge, const T* kept, T* shares) const {
+    for (Index at = 0; at < row_size; at += kLanes) {
+      const V own = load(kept + at);
+      store(shares + at,
+            Layout::select(edge.linked, own * load(shares + at) + load(kept + stride + at), own));
+    }
+    return factor_for(edge, this->sum_of(shares, row_size));
+  }
+
   T* const factors_;  // A vector per edge.
+  T* const redone_;  // For each edge that was redone, its weights and its shares in extended range.
   Messages<const T> messages_{};
   const T* scales_ = nullptr;
 };

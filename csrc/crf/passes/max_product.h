@@ -99,7 +99,7 @@ class MaxProductPass : public Pass<Layout, Direction::kUp, MaxProduct> {
       const bool is_first = edge.step->first_child;
       const V own_top = load(tops_ + index * kLanes);
       const V top =
-          add_into(above, edge.linked, Base::template choose<const T*>(is_first, zeros, above),
+          add_into(above, edge.linked, Base::template choose<const T>(is_first, zeros, above),
                    is_first ? end_ : above, products + index * stride, size,
                    own_top == kInfinity<T> ? own_top : -kInfinity<T>);
       totals.add(edge.row, edge.linked, top);

@@ -5,29 +5,42 @@
 
 namespace fcl::FCL_TARGET::crf {
 
-// What an upward pass adds up for each sample of a block, in double precision.
+// What an upward pass adds up for each sample of a block, in double precision. Exponents are
+// integers, and are kept apart so that their sum is exact.
 template <class Layout>
 class Totals {
-  using T = typename Layout::Scalar;
+  using V = Vector<typename Layout::Scalar>;
 
  public:
-  explicit Totals(const Call<T>& call)
-      : totals_(allocate<double>(call.workspace, call.plan.block_rows * Layout::kSamples)) {}
+  explicit Totals(const Call<typename Layout::Scalar>& call)
+      : size_(call.plan.block_rows * Layout::kSamples),
+        scores_(allocate<double>(call.workspace, 2 * size_)),
+        exponents_(scores_ + size_) {}
 
   void begin_block(const Block& block) {
     first_row_ = block.rows.begin;
-    clear(totals_, block.rows.size() * Layout::kSamples);
+    clear(scores_, 2 * size_);
   }
 
-  FCL_INLINE void add(Index row, Samples samples, Vector<T> values, double factor = 1) const {
-    Layout::add_to_totals(totals_ + (row - first_row_) * Layout::kSamples,
-                          Layout::select(samples, values, Vector<T>{}), factor);
+  FCL_INLINE void add(Index row, Samples samples, V scores) const {
+    add_to(scores_, row, samples, scores);
+  }
+  FCL_INLINE void add_exponents(Index row, Samples samples, V exponents) const {
+    add_to(exponents_, row, samples, exponents);
   }
 
-  double of(Index sample_in_block) const { return totals_[sample_in_block]; }
+  double of(Index sample_in_block) const {
+    return add_exponent(scores_[sample_in_block], exponents_[sample_in_block]);
+  }
 
  private:
-  double* const totals_;
+  FCL_INLINE void add_to(double* totals, Index row, Samples samples, V values) const {
+    Layout::add_to_totals(totals + (row - first_row_) * Layout::kSamples,
+                          Layout::select(samples, values, V{}));
+  }
+
+  const Index size_;
+  double *const scores_, *const exponents_;
   Index first_row_ = 0;
 };
 
@@ -120,9 +133,14 @@ class alignas(64) Pass {  // Jobs lie side by side, and must not share a cache l
 
   // Without a branch, which the shape of a tree would keep from being predicted.
   template <class Value>
-  static FCL_INLINE Value choose(bool condition, Value chosen, Value other) {
-    const Value choices[] = {other, chosen};
-    return choices[condition];
+  static FCL_INLINE Value* choose(bool condition, Value* chosen, Value* other) {
+    const std::uintptr_t first = address_of(chosen), second = address_of(other);
+    return reinterpret_cast<Value*>(second ^ ((first ^ second) & -std::uintptr_t(condition)));
+  }
+  static FCL_INLINE ExtendedRow<const T> choose(bool condition, ExtendedRow<T> chosen,
+                                                ExtendedRow<T> other) {
+    return {choose(condition, chosen.mantissas, other.mantissas),
+            choose(condition, chosen.exponents, other.exponents)};
   }
 
   // Such a row has had no message, and so has nothing in its plane. A root has had the start

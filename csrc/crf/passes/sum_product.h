@@ -53,12 +53,12 @@ class SumProductPass : public Pass<Layout, Direction::kUp> {
     T* scratch = rewritten_ + 2 * slot * stride;
     Belief<Layout> belief{
         layout.read(edge, scratch),
-        this->choose(this->is_plain_leaf(edge), end_.row, messages_.extended(edge.place)).view(),
-        V{}};
-    belief.find_top(layout, size, scratch, stride, [&](V values, double factor) FCL_LAMBDA {
-      totals.add(edge.row, samples, values, factor);
+        this->choose(this->is_plain_leaf(edge), end_.row, messages_.extended(edge.place)), V{}};
+    belief.find_top(layout, size, scratch, stride, [&](V scores, V exponents) FCL_LAMBDA {
+      totals.add(edge.row, samples, scores);
+      totals.add_exponents(edge.row, samples, exponents);
     });
-    totals.add(edge.row, samples, belief.top, kLogOfTwo);
+    totals.add_exponents(edge.row, samples, belief.top);
     result = belief;
   }
 
@@ -112,7 +112,7 @@ class SumProductPass : public Pass<Layout, Direction::kUp> {
   FCL_INLINE void receive(const Edge& edge, Size size, const Message& message) const {
     const ExtendedRow<T> above = messages_.extended(edge.above);
     const bool is_first = edge.step->first_child;
-    multiply_into(above, edge.linked, this->choose(is_first, ones_.row, above).view(),
+    multiply_into(above, edge.linked, this->choose(is_first, ones_.row, above),
                   (is_first ? end_.row : above).view(), size, message);
     if (__builtin_expect(edge.step->recentres, false)) recentre(edge, above.exponents);
   }
@@ -124,13 +124,17 @@ class SumProductPass : public Pass<Layout, Direction::kUp> {
     top = Layout::select(edge.linked, magnitude(top) < kInfinity<T> ? top : V{}, V{});
     for (Index at = 0; at < row_size; at += kLanes)
       store(exponents + at, load(exponents + at) - top);
-    totals.add(edge.row, edge.linked, top, kLogOfTwo);
+    totals.add_exponents(edge.row, edge.linked, top);
   }
 
   template <class Size>
   FCL_OUTLINE void send(Index count, Size size) {
     for (Index index = 0; index < count; ++index) {
       find_belief(edges[index], edges[index].linked, index, size, beliefs_[index]);
+      if constexpr (kSamples == 1) {  // A parent may lie anywhere in the planes.
+        prefetch(messages_.weights + edges[index].above, size);
+        prefetch(messages_.sums + edges[index].above, size);
+      }
     }
     this->for_each_table(count, [&](SumTable& table, Range run) FCL_LAMBDA {
       for (Index index = run.begin; table.offset != 0 && index < run.end; ++index) {
@@ -212,6 +216,8 @@ class SumProductPass : public Pass<Layout, Direction::kUp> {
     for (Index at = 0; at < row_size; at += kLanes) {
       const V sum = load(products + index * stride + at);
       const Extended<V> factor = table.factors.at(at);
+      if (may_underflow && messages_.safe_sums)
+        store(messages_.safe_sums + edges[index].place + at, sum < least_sum_ ? V{} : sum);
       redone_.set(
           at, may_underflow && any(sum < least_sum_)
                   ? extended_.message(pairs, at)

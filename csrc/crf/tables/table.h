@@ -23,7 +23,7 @@ class Table {
         size_(call.structure.label_count),
         row_size_(call.plan.row_size),
         is_upward_(way == Direction::kUp),
-        may_be_sparse_(is_upward_ && call.plan.reuses_tables),
+        may_be_sparse_(call.plan.reuses_tables),
         caps_(caps),
         tops_(allocate<T>(call.workspace, round_up(size_, kLanes))),
         by_parent_(call.workspace, size_, GroupedBy::kParent),
@@ -36,6 +36,7 @@ class Table {
     has_by_parent_ = has_by_child_ = false;
     is_upward_&& Layout::kSamples == 1 ? prepare_transposed() : prepare_as_it_is();
     if (surprisals.data) find_surprisals();
+    is_sparse = may_be_sparse_ && has_few_terms();
     if (!is_upward_) return;
     const Index padded = round_up(size_, kLanes);
     if constexpr (Semiring::kSums) {
@@ -48,7 +49,6 @@ class Table {
           offset = kInfinity<T>;
       }
     }
-    is_sparse = may_be_sparse_ && has_few_terms();
   }
 
   // Most tables never need these, so they are built on first use.
@@ -65,10 +65,10 @@ class Table {
   // [parent's label][child's label], or the transpose on the way up with labels in the lanes.
   const PaddedTable<T> weights;
   const PaddedTable<T> surprisals;  // Each weight times minus its logarithm, for the entropy.
-  // Only on the way up.
+  bool is_sparse = false;           // Is it quicker to go over its allowed pairs than to multiply?
+                                    // Only on the way up.
   const ExtendedRow<T> factors;
   T offset = 0;
-  bool is_sparse = false;  // Is it quicker to go over its allowed pairs than to multiply?
 
  private:
   // How many steps of a matrix product take as long as one term. For sums, a term takes about 20

@@ -5,19 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastconvlstm.ops.crf.problem import ALL_FEATURES, Gradients, Problem
+from fastconvlstm.ops.crf.problem import Gradients, Problem
 from fastconvlstm.ops.extension import native
 from fastconvlstm.ops.routes import Route, is_explaining, record
 
-FEATURES = ALL_FEATURES
-
 _kernels = native.tree_crf
 # Read once, since torch.compile cannot trace the extension's attributes.
-_PLANES = {
-    "forward": _kernels.VALUE_PLANES,
-    "marginals": _kernels.MARGINAL_PLANES,
-    "entropy": _kernels.MARGINAL_PLANES,
-}
+_SAVED_PLANES = _kernels.SAVED_PLANES
 _MOST_LABELS_FOR_SAMPLES_IN_LANES = _kernels.MOST_LABELS_FOR_SAMPLES_IN_LANES
 _WIDEST_VECTOR_BYTES = _kernels.WIDEST_VECTOR_BYTES
 _SAVED_PER_SAMPLE, _SAVED_NOTES = _kernels.SAVED_PER_SAMPLE, _kernels.SAVED_NOTES
@@ -25,13 +19,15 @@ _SAVED_PER_SAMPLE, _SAVED_NOTES = _kernels.SAVED_PER_SAMPLE, _kernels.SAVED_NOTE
 
 def saved_size(problem: Problem, query: str) -> int:
     """Has room for the widest vectors of any machine. The kernels touch only what they need."""
+    if query == "pair_marginals":  # Its backward pass starts again from the scores.
+        return 0
     batch, nodes, size = problem.emissions.shape
     lanes = _WIDEST_VECTOR_BYTES // problem.emissions.dtype.itemsize
     vectors_per_node = batch * ((size + lanes - 1) // lanes)
     if _may_put_samples_in_lanes(problem):  # The plan then takes the layout with less padding.
         least = min if type(vectors_per_node) is int else torch.sym_min
         vectors_per_node = least(vectors_per_node, (batch + lanes - 1) // lanes * size)
-    planes = _PLANES[query] * nodes * vectors_per_node * lanes
+    planes = _SAVED_PLANES * nodes * vectors_per_node * lanes
     return planes + _SAVED_PER_SAMPLE * batch + _SAVED_NOTES
 
 
@@ -49,7 +45,7 @@ def _may_put_samples_in_lanes(problem: Problem) -> bool:
 
 
 def accepts(problem: Problem) -> bool:
-    """Whether the kernels take the tensors' dtypes and shapes: then no check of those would fail."""
+    """Whether the kernels take these dtypes and shapes: then no check of them would fail."""
     try:
         return _kernels.accepts(problem)
     except (BufferError, RuntimeError, ValueError):  # Such as a tensor that DLPack cannot describe.
@@ -66,6 +62,7 @@ def _report(pass_name: str, route: Any) -> bool:
         fallbacks = {
             "scores far apart, so some edges were redone in extended range": route.redone_edges,
             "the binary kernels take only finite, moderate scores": route.binary_gave_up,
+            "the instruction set changed, so the forward pass ran again": route.repeated_forward,
         }
         algorithm = ", ".join([route.algorithm, *filter(notes.get, notes)])
         fallback = "; ".join(filter(fallbacks.get, fallbacks)) or None
@@ -102,6 +99,13 @@ def entropy_backward(problem: Problem, saved: Tensor, grad: Tensor, gradients: G
 
 def pair_marginals(problem: Problem, result: Tensor, saved: Tensor | None) -> bool:
     return _report("forward", _kernels.pair_marginals(problem, result, torch.get_num_threads()))
+
+
+def pair_marginals_backward(
+    problem: Problem, saved: Tensor, grad: Tensor, gradients: Gradients
+) -> bool:
+    route = _kernels.pair_marginals_backward(problem, grad, gradients, torch.get_num_threads())
+    return _report("backward", route)
 
 
 def decode(problem: Problem, result: Tensor) -> bool:

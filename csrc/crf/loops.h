@@ -1,4 +1,4 @@
-// Loops over a batch, for the code that is compiled once.
+// Loops over batches and arrays, for the code that is compiled once.
 #pragma once
 
 #include <algorithm>
@@ -21,6 +21,18 @@ void for_each_sample(Index batch, Index jobs, const Body& body) {
     for (Index job = begin; job < end; ++job) (*static_cast<decltype(run)*>(context))(job);
   };
   run_workers(jobs, run_some, &run);
+}
+
+// `allowed` has `size` entries, and applies `repeats` times over.
+template <class T>
+void copy_where(const std::uint8_t* allowed, Index size, Index repeats, const T* source,
+                T otherwise, T* result) {
+  for (Index first = 0; first < repeats * size; first += size) {
+    for (Index at = 0; at < size; ++at) {
+      const T value = source[first + at];
+      result[first + at] = allowed[at] ? value : otherwise;
+    }
+  }
 }
 
 template <class T>
