@@ -13,7 +13,8 @@ namespace py = pybind11;
 
 namespace fcl {
 
-void bind_convlstm(py::module_ module);
+void bind_conv(py::module_ module);
+void bind_rnn(py::module_ module);
 void bind_tree_crf(py::module_ module);
 
 namespace {
@@ -62,6 +63,7 @@ PYBIND11_MODULE(_native, module) {
   fcl::set_interrupt_poll(fcl::has_signal_raised);
   py::register_local_exception_translator(fcl::keep_signals_error);
 
-  fcl::bind_convlstm(module.def_submodule("convlstm"));
+  fcl::bind_conv(module.def_submodule("conv"));
+  fcl::bind_rnn(module.def_submodule("rnn"));
   fcl::bind_tree_crf(module.def_submodule("tree_crf"));
 }

@@ -1,28 +1,27 @@
 // The entry points that each instruction set provides.
 #pragma once
 
+#include "conv/op.h"
 #include "rnn/gate_step.h"
-#include "rnn/plan.h"
+#include "rnn/schedule.h"
 
-namespace fcl {
-
-// In place of an exposure, since the narrow kernels save their values in a layout of their own.
-constexpr double kRanNarrow = -1;
+namespace fcl::rnn {
 
 struct Outcome {
   Schedule schedule;
-  double exposure;  // The backward pass plans for the same.
+  conv::Report stages, projection;
+  // Forward only:
+  Notes notes;
+  double restraint;  // How many times longer the plan takes, for the sake of strong weights.
 };
 
-struct ConvLstmKernels {
-  Outcome (*forward)(const Layer&, const Results&, Index threads);
-  void (*backward)(const Layer&, const ResultGradients&, const Gradients&, double exposure,
-                   Index threads);
+struct Kernels {
+  Index lanes;
+  Outcome (*forward)(const Layer&, const Results&, const conv::Resources&);
+  Outcome (*backward)(const Layer&, const ResultGradients&, const Gradients&,
+                      const conv::Resources&);
   GateKernels<double, double> float64_gates;
   GateKernels<BFloat16, float> bfloat16_gates;
 };
 
-// Those of the instruction set in use.
-const ConvLstmKernels& active_convlstm_kernels();
-
-}  // namespace fcl
+}  // namespace fcl::rnn

@@ -1,68 +1,67 @@
-// What the bindings hand to the ConvLSTM kernels. A map always has three axes, the leading ones
-// of size 1 for 1-D and 2-D layers, and arrays have them flattened into one axis of pixels.
+// What the bindings hand to the recurrent kernels. T is the number of steps, B the batch, C the
+// hidden channels and G the cell's gates. Maps and kernels are flattened into pixels and taps.
 #pragma once
 
-#include "runtime/view.h"
+#include "conv/problem.h"
+#include "rnn/cells/traits.h"
 
-namespace fcl {
+namespace fcl::rnn {
 
-constexpr int kAxes = 3;
+// The sources of a convolution.
+enum Source { kHidden, kInput };
 
-// In the order of ACTIVATIONS and PADDING_MODES on the Python side.
-enum class Activation { kSigmoid, kTanh, kRelu, kHardSigmoid, kHardSigmoidKeras2, kIdentity };
-enum class PaddingMode { kZeros, kReflect, kReplicate, kCircular };
-
-// The kernels' own order of the gates. The saved cell state follows them.
-enum Gate { kInputGate, kForgetGate, kCandidate, kOutputGate, kGates };
-constexpr int kSavedCell = kGates, kSavedValues = kGates + 1;
-// After the saved values: the exposure, and zeros up to the widest vector.
-constexpr int kSavedNotes = 16;
-constexpr int kPeepholes = 3;
-
-struct GateOptions {
-  Activation activation;
-  Activation gate_activation;
-  int position[kGates];  // Of each gate along the caller's 4C axis.
+// All that the plan of a call depends on.
+struct Sizes {
+  conv::Geometry geometry, input_geometry;
+  Index cell, steps, batch, hidden_channels;
+  Index in_channels;   // Zero if the input is absent or already convolved.
+  Index has_geometry;  // Whether the input's convolution differs from the hidden state's.
+  Index has_mask;
+  Index save_memory;  // The caller would give some time for it.
 };
 
 struct Layer {
-  Index steps, batch, hidden_channels;
-  Index in_channels;  // Zero if the input is absent or already convolved.
-  Index map[kAxes], pixels;
-  Index kernel[kAxes], taps;
-  GateOptions gates;
-  PaddingMode padding_mode;
+  Sizes sizes;
+  CellOptions cell;
   bool reverse;
-  bool frugal;  // The caller would give some time to save memory.
 
-  View<const float, 4> input;            // (T, B, Cin, pixels)
-  View<const float, 4> convolved_input;  // (T, B, 4C, pixels)
-  View<const float, 3> weight_ih;        // (4C, Cin, taps)
-  View<const float, 3> weight_hh;        // (4C, C, taps)
-  View<const float, 1> bias;             // (4C)
-  View<const float, 2> peephole;         // (3C, pixels)
-  View<const float, 3> h_0, c_0;         // (B, C, pixels)
-  View<const std::uint8_t, 2> mask;      // (T, B)
+  View<const float, 4> input;                   // (T, B, Cin, the input's pixels)
+  View<const float, 4> convolved_input;         // (T, B, G * C, pixels)
+  View<const float, 3> weight[conv::kSources];  // (G * C, C or Cin, taps)
+  View<const float, 1> bias;                    // (G * C)
+  View<const float, 1> channel_parameter;       // (parameters * C)
+  View<const float, 3> pixel_parameter;         // (B, parameters * C, pixels), the same for all B
+  View<const float, 3> h_0, c_0;                // (B, C, pixels)
+  View<const std::uint8_t, 2> mask;             // (T, B)
 };
+
+// What the backward pass must know of the forward pass. It follows the saved values.
+struct Notes {
+  float lanes, pixels_in_lanes, slot_samples;
+  float max_growth;
+};
+constexpr Index kNoteFloats = 16;  // With room to load a whole vector at the last saved value.
 
 struct Results {
   View<float, 4> output;    // (T, B, C, pixels)
   View<float, 3> h_n, c_n;  // (B, C, pixels)
-  float* saved;             // T * B * C * pixels * kSavedValues, or null
+  float* saved;             // T * B * C * pixels times the cell's saved values, or null
 };
 
 struct ResultGradients {
   View<const float, 4> output;
   View<const float, 3> h_n, c_n;
   const float* saved;
+  Notes notes;
 };
 
+// Absent if not wanted.
 struct Gradients {
   View<float, 4> input, convolved_input;
-  View<float, 3> weight_ih, weight_hh;  // Contiguous.
-  View<float, 1> bias;
-  View<float, 3> peephole;  // (B, 3C, pixels): the caller sums it to the parameter's shape.
+  View<float, 3> weight[conv::kSources];  // Contiguous.
+  View<float, 1> bias, channel_parameter;
+  View<float, 3> pixel_parameter;  // For each sample: the caller sums over them.
   View<float, 3> h_0, c_0;
 };
 
-}  // namespace fcl
+}  // namespace fcl::rnn

@@ -1,60 +1,79 @@
-// What the tiled forward pass saves for the backward pass: the gates and c, as (T, B, planes,
-// pixels, kSavedValues, channels of the plane).
+// What the forward pass saves for the backward pass, as (slots, turns, blocks, positions, the
+// cell's saved values, lanes). Empty lanes take no room, so the size is the same on every machine.
 #pragma once
 
-#include "rnn/problem.h"
-#include "simd/prefetch.h"
+#include "rnn/steps.h"
 
-namespace fcl::FCL_TARGET {
+namespace fcl::FCL_TARGET::rnn {
 
-// Those of one plane of one sample at one step.
-template <class T>
+// Those of one block of one slot at one turn. It also knows which lanes are in use.
+template <class T, int Values>
 class Records {
  public:
-  Records(const Layer& layer, T* saved, Index step, Index sample, Index plane)
-      : lanes_(min<Index>(layer.hidden_channels - plane * kLanes, kLanes)), data_(saved) {
-    const Index channel = (step * layer.batch + sample) * layer.hidden_channels + plane * kLanes;
-    if (saved) data_ += channel * layer.pixels * kSavedValues;
-    MaskOf<Floats> lane_numbers;
-    unroll<kLanes>([&](auto lane) FCL_LAMBDA { lane_numbers[int(lane)] = lane; });
-    used_ = lane_numbers < static_cast<int>(lanes_);
+  FCL_INLINE Records(const Group& group, T* saved, Index turn, Index slot, Index block) {
+    const Sizes& sizes = group.layer.sizes;
+    const bool has_pixels = group.layout.pixels_in_lanes;
+    const Index first_sample = group.first_sample(slot),
+                channel = has_pixels ? block : block * kLanes;
+    const Index samples = min(group.layout.slot_samples, sizes.batch - first_sample);
+    const Index pixels = samples * sizes.geometry.output_pixels;
+    lanes_ = has_pixels ? kLanes : min<Index>(sizes.hidden_channels - channel, kLanes);
+    end_ = has_pixels ? pixels : (pixels + 1) * kLanes;
+    const Index frames = first_sample * sizes.steps + turn * samples;
+    data_ = saved ? saved + (frames * sizes.hidden_channels * sizes.geometry.output_pixels +
+                             channel * pixels) *
+                                Values
+                  : nullptr;
   }
 
   bool exist() const { return data_ != nullptr; }
 
-  // May load past the last record, where kSavedNotes leaves room.
-  FCL_INLINE Floats read(Index pixel, int value) const {
-    return Floats(MaskOf<Floats>(load(data_ + (pixel * kSavedValues + value) * lanes_)) & used_);
-  }
+  // Those of one position.
+  struct Record {
+    T* data;
+    Index lanes;  // May be negative past the last pixel.
 
-  FCL_INLINE void write(Index pixel, const Floats (&gates)[kGates], Floats cell) const {
-    float* const record = data_ + pixel * kSavedValues * lanes_;
-    float staged[kSavedValues * kLanes];  // Whole vectors would reach into the next record.
-    float* const to = lanes_ == kLanes ? record : staged;
-    unroll<kGates>([&](auto gate) FCL_LAMBDA { store(to + gate * lanes_, gates[gate]); });
-    store(to + kSavedCell * lanes_, cell);
-    if (lanes_ == kLanes) return;
-    for (Index lane = 0; lane < lanes_; ++lane) {
-      __builtin_memcpy(record + lane * kSavedValues, staged + lane * kSavedValues,
-                       kSavedValues * sizeof(float));
+    FCL_INLINE Floats only_used(Floats values) const {
+      if (lanes == kLanes) return values;
+      MaskOf<Floats> numbers;
+      unroll<kLanes>([&](auto lane) FCL_LAMBDA { numbers[int(lane)] = lane; });
+      return numbers < static_cast<int>(lanes) ? values : Floats{};
     }
+    // May load past the last record, where the notes leave room.
+    FCL_INLINE Floats read(int value) const {
+      return lanes > 0 ? only_used(load(data + value * lanes)) : Floats{};
+    }
+    FCL_INLINE void write(int value, Floats values) const {
+      if (lanes == kLanes) return store(data + value * kLanes, values);
+      if (lanes > 0) write_some(data + value * lanes, values, lanes);
+    }
+  };
+
+  FCL_INLINE Record at(Index position) const {
+    const Index lanes = min(lanes_, end_ - position * kLanes);
+    return {data_ ? data_ + position * Values * lanes_ : nullptr, lanes};
   }
 
   template <Cache Level>
-  FCL_INLINE void fetch(Index pixel) const {
-    constexpr int lines = ceil_div(kSavedValues * sizeof(Floats), 64);
-    prefetch<Level, lines>(address_of(data_, pixel * kSavedValues * lanes_));
-  }
-
-  template <Cache Level>
-  FCL_INLINE void fetch(Index pixel, int value) const {
-    prefetch<Level>(address_of(data_, (pixel * kSavedValues + value) * lanes_));
+  FCL_INLINE void fetch(Index position) const {
+    prefetch<Level, ceil_div(Values * sizeof(Floats), 64)>(
+        address_of(data_, position * Values * lanes_));
   }
 
  private:
-  Index lanes_;
+  // In pieces of halving size. A whole vector would reach into a record that another thread writes.
+  static FCL_INLINE void write_some(float* to, Floats values, Index lanes) {
+    float from[kLanes];
+    store(from, values);
+    unroll<__builtin_ctz(kLanes)>([&](auto power) FCL_LAMBDA {
+      constexpr int count = 1 << decltype(power){};
+      const Index first = lanes & -2 * count;
+      if (lanes & count) __builtin_memcpy(to + first, from + first, count * sizeof(float));
+    });
+  }
+
   T* data_;
-  MaskOf<Floats> used_;
+  Index lanes_, end_;
 };
 
-}  // namespace fcl::FCL_TARGET
+}  // namespace fcl::FCL_TARGET::rnn

@@ -20,7 +20,7 @@ class Interrupts {
   // and only a few dozen times a second.
   bool pending();
 
-  // Throws Interrupted, so it must not be called inside a parallel loop.
+  // Throws Interrupted.
   void throw_if_pending();
 
  private:

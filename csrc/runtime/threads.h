@@ -11,7 +11,19 @@ using ParallelFor = std::int32_t (*)(Index begin, Index end, Index grain, RangeF
 // Lends us the pool. Until then, workers run one after another.
 void set_parallel_for(ParallelFor function);
 
-// Calls `function` on ranges that cover [0, workers), in parallel where the pool allows.
+// Calls `function` on ranges that cover [0, workers), in parallel where the pool allows. If it
+// throws, the first exception is thrown again once all workers have ended.
 void run_workers(Index workers, RangeFunction function, void* context);
+
+// Call it in a loop that waits for another thread.
+void yield_thread();
+
+// For a few instructions at a time. Zero is unlocked.
+struct SpinLock {
+  bool is_locked;
+
+  void lock();
+  void unlock();
+};
 
 }  // namespace fcl

@@ -8,6 +8,7 @@
 
 #include <atomic>
 #include <cstdlib>
+#include <mutex>
 #include <new>
 #include <utility>
 
@@ -48,18 +49,29 @@ char* allocate_block(Index bytes) {
   return static_cast<char*>(block);
 }
 
-struct KeptBlock {
-  char* data = nullptr;  // Allocated on first use.
-  Index bytes = kFirmlyKeptBytes;
-  ~KeptBlock() { free_block(data); }
-};
-thread_local KeptBlock kept;
-
 std::atomic<Index> peak_bytes{0};
 
 }  // namespace
 
-Workspace::Workspace() : kept_in_use_(0), total_bytes_(0), newest_block_(nullptr) {}
+struct KeptBlock {
+  char* data = nullptr;  // Allocated on first use.
+  Index bytes = kFirmlyKeptBytes;
+  bool is_lent = false;  // A signal handler may make a call while another is under way.
+
+  ~KeptBlock() { free_block(data); }
+
+  static KeptBlock* borrow() {
+    thread_local KeptBlock block;
+    return std::exchange(block.is_lent, true) ? nullptr : &block;
+  }
+};
+
+Workspace::Workspace(bool outlives_call)
+    : kept_(kKeepBlock && !outlives_call ? KeptBlock::borrow() : nullptr),
+      kept_in_use_(0),
+      total_bytes_(0),
+      newest_block_(nullptr),
+      lock_{} {}
 
 Workspace::~Workspace() {
   if (total_bytes_ > peak_bytes.load(std::memory_order_relaxed)) peak_bytes = total_bytes_;
@@ -67,12 +79,14 @@ Workspace::~Workspace() {
     newest_block_ = *static_cast<void**>(block);
     free_block(block);
   }
-  if (total_bytes_ > kept.bytes && total_bytes_ <= kMostKeptBytes) {
-    free_block(std::exchange(kept.data, nullptr));
-    kept.bytes = round_up(total_bytes_, kFirmlyKeptBytes);
+  if (kept_ == nullptr) return;
+  kept_->is_lent = false;
+  if (total_bytes_ > kept_->bytes && total_bytes_ <= kMostKeptBytes) {
+    free_block(std::exchange(kept_->data, nullptr));
+    kept_->bytes = round_up(total_bytes_, kFirmlyKeptBytes);
   } else if (kept_in_use_ > kFirmlyKeptBytes) {
 #if defined(MADV_FREE)
-    madvise(kept.data + kFirmlyKeptBytes, kept.bytes - kFirmlyKeptBytes, MADV_FREE);
+    madvise(kept_->data + kFirmlyKeptBytes, kept_->bytes - kFirmlyKeptBytes, MADV_FREE);
 #endif
   }
 }
@@ -80,10 +94,11 @@ Workspace::~Workspace() {
 void* Workspace::allocate(Index count, Index element_bytes) {
   if (count < 0 || count > (Index{1} << 56) / element_bytes) throw std::bad_alloc();
   const Index bytes = count * element_bytes, whole_lines = round_up(bytes, kCacheLine);
+  const std::lock_guard guard(lock_);
   total_bytes_ += whole_lines;
-  if (kKeepBlock && whole_lines <= kept.bytes - kept_in_use_) {
-    if (kept.data == nullptr) kept.data = allocate_block(kept.bytes);
-    return kept.data + std::exchange(kept_in_use_, kept_in_use_ + whole_lines);
+  if (kept_ && whole_lines <= kept_->bytes - kept_in_use_) {
+    if (kept_->data == nullptr) kept_->data = allocate_block(kept_->bytes);
+    return kept_->data + std::exchange(kept_in_use_, kept_in_use_ + whole_lines);
   }
   // The first cache line of each block links it to the block before.
   char* block = allocate_block(kCacheLine + bytes);

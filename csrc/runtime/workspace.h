@@ -1,29 +1,33 @@
 // Scratch memory for the length of one call.
 #pragma once
 
-#include "runtime/view.h"
+#include "runtime/threads.h"
 
 namespace fcl {
 
+struct KeptBlock;
+
 // Hands out uninitialised, cache-line-aligned memory and takes it all back when destroyed.
-// A thread has one at a time.
 //
 // Faulting in fresh pages costs as much as a tenth of a large call and more than all of a small
-// one, so each thread keeps one block for its next call. The system may reclaim most of it at any
-// time.
+// one, so each calling thread keeps one block for its next call. The system may reclaim most of it
+// at any time.
 class Workspace {
  public:
-  Workspace();
+  // One that outlives the call takes no part of the kept block.
+  explicit Workspace(bool outlives_call = false);
   ~Workspace();
   Workspace(const Workspace&) = delete;
   Workspace& operator=(const Workspace&) = delete;
 
-  // Throws std::bad_alloc.
+  // Thread-safe. Throws std::bad_alloc.
   void* allocate(Index count, Index element_bytes);
 
  private:
+  KeptBlock* kept_;  // Null if it has none.
   Index kept_in_use_, total_bytes_;
   void* newest_block_;
+  SpinLock lock_;
 };
 
 // Always inlined, so that no copy built for one instruction set is shared with another.

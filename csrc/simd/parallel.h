@@ -9,7 +9,7 @@ namespace fcl::FCL_TARGET {
 // Calls body(item, worker) once for each item in [0, items), with worker < threads.
 // Each worker starts on its own part of the range, so that loops which order their items alike
 // find their data in its cache, and then helps the others. So a result must not depend on `worker`,
-// which only selects scratch memory. The body must not throw. Denormal numbers count as zero in it.
+// which only selects scratch memory. Denormal numbers count as zero in it.
 template <class Body>
 void parallel_for(Index items, Index threads, const Body& body) {
   constexpr Index kMaxQueues = 64;

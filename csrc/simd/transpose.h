@@ -37,6 +37,11 @@ FCL_INLINE void read_columns(const Strip<const float> strip, const Take& take) {
 inline void write_columns(const Strip<float> strip, const float* vectors, Index stride,
                           bool add = false) {
   Index done = 0;
+  for (; strip.row_stride == 1 && strip.rows >= kLanes && done < strip.columns; ++done) {
+    float* const address = strip.data + done * strip.column_stride;
+    const Floats values = load(vectors + done * stride);
+    store(address, add ? load(address) + values : values);
+  }
   for (; strip.column_stride == 1 && done + kLanes <= strip.columns; done += kLanes) {
     Floats square[kLanes];
     unroll<kLanes>([&](auto column)

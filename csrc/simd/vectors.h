@@ -65,6 +65,19 @@ FCL_INLINE Vector<T> broadcast(T value) {
   return value - Vector<T>{};  // Subtracting zero keeps -0.0, so it compiles to nothing.
 }
 
+FCL_INLINE Floats magnitude(Floats values) { return Floats(MaskOf<Floats>(values) & 0x7fffffff); }
+
+FCL_INLINE Floats square_root(Floats values) {
+  for (int lane = 0; lane < kLanes; ++lane) values[lane] = __builtin_sqrtf(values[lane]);
+  return values;
+}
+
+FCL_INLINE float sum_of_lanes(Floats values) {
+  float total = 0;
+  for (int lane = 0; lane < kLanes; ++lane) total += values[lane];
+  return total;
+}
+
 template <class T>
 FCL_INLINE Vector<T> load(const T* source) {
   return *reinterpret_cast<const typename VectorOf<T>::unaligned*>(source);

@@ -6,7 +6,6 @@ from fastconvlstm.ops.extension import native
 from fastconvlstm.ops.rnn import cpu_fused
 from fastconvlstm.ops.rnn.cpu_gates import CpuGates
 from fastconvlstm.ops.rnn.problem import (
-    Backend,
     Cache,
     Gradients,
     Operands,
@@ -16,26 +15,36 @@ from fastconvlstm.ops.rnn.problem import (
     Saved,
 )
 from fastconvlstm.ops.rnn.stepwise import Stepwise
+from fastconvlstm.ops.rnn.stepwise import allocate_saved as allocate_stepwise
+from fastconvlstm.ops.routes import Route, is_explaining, record
+
+_stepwise = Stepwise(CpuGates())
 
 # The fused kernels compute in float32. That is too coarse for float64, and no match for the
 # matrix units that some CPUs have for bfloat16.
-STEPWISE: dict[torch.dtype, Backend] = {torch.float64: Stepwise(CpuGates())}
+STEPWISE_DTYPES = {torch.float64}
 if native.has_bfloat16_matrix_unit():
-    STEPWISE[torch.bfloat16] = STEPWISE[torch.float64]
-
-
-def _route(options: Options) -> Backend:
-    return STEPWISE.get(options.dtype, cpu_fused)
+    STEPWISE_DTYPES.add(torch.bfloat16)
 
 
 def allocate_saved(operands: Operands, options: Options) -> Saved:
-    return _route(options).allocate_saved(operands, options)
+    """Its sizes never depend on the machine, so bfloat16 has the fused kernels' on either route."""
+    if options.dtype == torch.float64:
+        return allocate_stepwise(operands, options)
+    return cpu_fused.allocate_saved(operands, options)
 
 
 def forward(
     operands: Operands, options: Options, results: Results, saved: Saved | None, cache: Cache
 ) -> None:
-    _route(options).forward(operands, options, results, saved, cache)
+    if options.dtype not in STEPWISE_DTYPES:
+        return cpu_fused.forward(operands, options, results, saved, cache)
+    if saved is not None and options.dtype != torch.float64:
+        saved.gates.zero_()  # It has room to spare, which should not hold stray memory.
+    _record_stepwise(options, "forward")
+    _stepwise.forward(
+        operands, options, results, saved and _as_stepwise(operands, options, saved), cache
+    )
 
 
 def backward(
@@ -46,4 +55,27 @@ def backward(
     gradients: Gradients,
     cache: Cache,
 ) -> None:
-    _route(options).backward(operands, options, saved, incoming, gradients, cache)
+    if options.dtype not in STEPWISE_DTYPES:
+        return cpu_fused.backward(operands, options, saved, incoming, gradients, cache)
+    _record_stepwise(options, "backward")
+    _stepwise.backward(
+        operands, options, _as_stepwise(operands, options, saved), incoming, gradients, cache
+    )
+
+
+def _record_stepwise(options: Options, pass_name: str) -> None:
+    if is_explaining():
+        algorithm = "torch's convolution, fused gates"
+        record(Route(options.op_name(), pass_name, "cpu", algorithm, torch.get_num_threads()))
+
+
+def _as_stepwise(operands: Operands, options: Options, saved: Saved) -> Saved:
+    """Views the fused kernels' flat buffer as the stepwise passes' smaller ones."""
+    if options.dtype == torch.float64:
+        return saved
+    on_meta = operands._replace(weight_hh=operands.weight_hh.to("meta"))
+    views, start = [], 0
+    for like in allocate_stepwise(on_meta, options):
+        views.append(saved.gates[start:].view(like.dtype)[: like.numel()].view(like.shape))
+        start += -(-like.nbytes // saved.gates.element_size())
+    return Saved(*views)

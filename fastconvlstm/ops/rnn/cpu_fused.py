@@ -1,16 +1,16 @@
 """Hands a call to the C++ kernels, which run the whole sequence in float32."""
 
-import functools
 import math
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
+from fastconvlstm.ops.conv.cpu_routes import kept_weights, publish
 from fastconvlstm.ops.extension import native
-from fastconvlstm.ops.rnn.cpu_gates import gate_arguments
+from fastconvlstm.ops.rnn.cells import CELLS
+from fastconvlstm.ops.rnn.cpu_gates import converted
 from fastconvlstm.ops.rnn.problem import (
-    PADDING_MODES,
     Cache,
     Gradients,
     Operands,
@@ -20,8 +20,9 @@ from fastconvlstm.ops.rnn.problem import (
     Saved,
 )
 from fastconvlstm.ops.rnn.spans import forward_in_spans
+from fastconvlstm.ops.routes import is_explaining
 
-_kernels = native.convlstm
+_SOURCES = ("the state", "the input")
 _Buffers = TypeVar("_Buffers", Results, Gradients)
 
 # Sequences that the kernels cannot use where they lie are copied, in inference this much at a time.
@@ -29,9 +30,9 @@ STAGING_FLOATS = 4 << 20
 
 
 def allocate_saved(operands: Operands, options: Options) -> Saved:
-    """One flat buffer: the gates and c, in the kernels' own order, and a few notes."""
-    values = options.steps * math.prod(operands.state_shape(options)) * _kernels.saved_values
-    size = values + _kernels.saved_notes
+    """One flat buffer: what the cell saves, in the kernels' own order, and a few notes."""
+    maps = options.steps * len(CELLS[options.cell].saves)
+    size = maps * math.prod(operands.state_shape(options)) + native.rnn.note_floats
     new_empty = operands.weight_hh.new_empty
     return Saved(new_empty(size, dtype=torch.float32), new_empty(0), new_empty(0))
 
@@ -43,22 +44,30 @@ def forward(
     if saved is None and options.steps > 1:
         staged_floats = _staged_floats(operands.input) + _staged_floats(results.output)
     if staged_floats <= STAGING_FLOATS:
-        run_forward(operands, options, results, saved, cache)
+        _run_forward(operands, options, results, saved, cache)
         return
     length = max(options.steps * STAGING_FLOATS // staged_floats, 1)
-    forward_in_spans(run_forward, operands, options, results, cache, length)
+    forward_in_spans(
+        _run_forward, operands, options, results, {} if cache is None else cache, length
+    )
 
 
-def run_forward(
-    operands: Operands, options: Options, results: Results, saved: Saved | None, cache: Cache = None
-) -> Any:
-    """Returns the plan that the kernels chose, for tests and tuning."""
-    staged = _in_float32(results)
-    plan = _kernels.forward(
-        _describe(options), operands, staged, saved and saved.gates, torch.get_num_threads()
+def _run_forward(
+    operands: Operands, options: Options, results: Results, saved: Saved | None, cache: Cache
+) -> None:
+    staged, kept = _in_float32(results), kept_weights(cache)
+    report = native.rnn.forward(
+        converted(options),
+        operands,
+        staged,
+        saved and saved.gates,
+        kept,
+        torch.get_num_threads(),
+        is_explaining(),
     )
     _copy_back(staged, results)
-    return plan
+    if report:
+        publish(report, options.op_name(), "forward", operands.weight_hh.dim() - 2, _SOURCES)
 
 
 def backward(
@@ -69,18 +78,21 @@ def backward(
     gradients: Gradients,
     cache: Cache,
 ) -> None:
-    staged, peephole = _in_float32(gradients), gradients.cell_parameter
-    if peephole is not None:  # The kernels leave it to us to sum over samples and positions.
-        batch, _, *map_size = operands.state_shape(options)
-        unsummed = peephole.new_empty(batch, len(peephole), *map_size, dtype=torch.float32)
-        staged = staged._replace(cell_parameter=unsummed)
-    _kernels.backward(
-        _describe(options), operands, saved.gates, incoming, staged, torch.get_num_threads()
+    staged, parameter = _in_float32(gradients), gradients.cell_parameter
+    per_sample = None
+    if parameter is not None and parameter.dim() > 1:  # Threads would race to add these up.
+        batch = operands.state_shape(options)[0]
+        per_sample = parameter.new_empty(batch, *parameter.shape, dtype=torch.float32)
+        staged = staged._replace(cell_parameter=per_sample)
+    kept, threads = kept_weights(cache), torch.get_num_threads()
+    report = native.rnn.backward(
+        converted(options), operands, saved.gates, incoming, staged, kept, threads, is_explaining()
     )
-    if peephole is not None:
-        total = unsummed.sum(0) if peephole.dim() > 1 else unsummed.flatten(2).sum((0, 2))
-        staged = staged._replace(cell_parameter=total)
+    if per_sample is not None:
+        staged = staged._replace(cell_parameter=per_sample.sum(0))
     _copy_back(staged, gradients)
+    if report:
+        publish(report, options.op_name(), "backward", operands.weight_hh.dim() - 2, _SOURCES)
 
 
 def _staged_floats(sequence: Tensor | None) -> int:
@@ -89,12 +101,6 @@ def _staged_floats(sequence: Tensor | None) -> int:
     sizes, strides = sequence.shape[4:], sequence.stride()[3:]
     merges = all(strides[axis] == size * strides[axis + 1] for axis, size in enumerate(sizes))
     return 0 if merges and sequence.dtype == torch.float32 else sequence.numel()
-
-
-@functools.lru_cache(maxsize=256)
-def _describe(options: Options) -> tuple[Any, ...]:
-    padding_mode = PADDING_MODES.index(options.padding_mode)
-    return options.steps, *gate_arguments(options), padding_mode, options.reverse, options.recompute
 
 
 def _in_float32(buffers: _Buffers) -> _Buffers:

@@ -1,34 +1,21 @@
 """The C++ gate kernels, for float64 and bfloat16 around torch's convolution."""
 
-from typing import Any
+import functools
 
 import torch
 
 from fastconvlstm.ops.extension import native
 from fastconvlstm.ops.rnn.gate_kernels import BackwardStep, ForwardStep
-from fastconvlstm.ops.rnn.problem import ACTIVATIONS, Options
+from fastconvlstm.ops.rnn.problem import Options
 
-_KERNELS = {
-    torch.float64: native.convlstm.float64_gates,
-    torch.bfloat16: native.convlstm.bfloat16_gates,
-}
+_KERNELS = {torch.float64: native.rnn.float64_gates, torch.bfloat16: native.rnn.bfloat16_gates}
 
-
-def gate_arguments(options: Options) -> tuple[int, int, str]:
-    return (
-        ACTIVATIONS.index(options.activation),
-        ACTIVATIONS.index(options.gate_activation),
-        options.gate_order,
-    )
-
-
-def _arguments(step: ForwardStep | BackwardStep, options: Options) -> tuple[Any, ...]:
-    return step._asdict(), *gate_arguments(options), torch.get_num_threads()
+converted = functools.lru_cache(maxsize=256)(native.rnn.Options)
 
 
 class CpuGates:
-    def forward(self, step: ForwardStep, options: Options) -> None:
-        _KERNELS[options.dtype].forward(*_arguments(step, options))
+    def forward(self, step: ForwardStep, stage: int, options: Options) -> None:
+        _KERNELS[options.dtype].forward(step, stage, converted(options), torch.get_num_threads())
 
-    def backward(self, step: BackwardStep, options: Options) -> None:
-        _KERNELS[options.dtype].backward(*_arguments(step, options))
+    def backward(self, step: BackwardStep, stage: int, options: Options) -> None:
+        _KERNELS[options.dtype].backward(step, stage, converted(options), torch.get_num_threads())

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from fastconvlstm.ops.extension import native
-from fastconvlstm.ops.rnn.problem import Operands, Results
+from fastconvlstm.ops.rnn.problem import Operands, Options, Results
 from tests.ops.rnn.cases import Case, check_against_reference, evaluate, make_call
 
 
@@ -43,25 +43,27 @@ def zeros(*shape):
     return torch.zeros(()).expand(shape)
 
 
-def call_natively(map_size=(4, 4), **changes):
+def call_natively(map_size=(4, 4), saved=None, **changes):
     """A direct call of the extension, on expanded tensors that take no memory."""
-    description = {"steps": 1, "activation": 1, "gate_activation": 0, "order": "ifgo"}
-    description |= {"padding_mode": 0, "reverse": False, "frugal": False}
-    operands = dict.fromkeys(Operands._fields)
-    operands |= {"input": zeros(1, 1, 2, *map_size), "weight_ih": zeros(4, 2, 3, 3)}
-    operands["weight_hh"] = zeros(4, 1, 3, 3)
-    description, operands, results = (
-        tuple(changes.get(name, value) for name, value in fields.items())
-        for fields in (description, operands, dict.fromkeys(Results._fields))
+    options = Options("cpu", 1, torch.float32, torch.float32)
+    operands = Operands(
+        zeros(1, 1, 2, *map_size), zeros(4, 2, 3, 3), zeros(4, 1, 3, 3), *[None] * 5
     )
-    native.convlstm.forward(description, operands, results, changes.get("saved"), 2)
+    options, operands, results = (
+        fields._replace(**{name: changes[name] for name in changes.keys() & fields._fields})
+        for fields in (options, operands, Results(None, None))
+    )
+    native.rnn.forward(native.rnn.Options(options), operands, results, saved, None, 2, False)
 
 
 @pytest.mark.usefixtures("each_cpu_schedule")
-@pytest.mark.parametrize("map_size", [(2**20, 2**20), (2**29, 2**29)])
+@pytest.mark.parametrize("map_size", [(2**19, 2**20), (2**29, 2**29)])
 def test_a_workspace_that_cannot_be_had_is_a_memory_error(map_size):
+    native.workspace_peak(reset=True)
     with pytest.raises(MemoryError):
         call_natively(map_size)
+    # The smaller call gets as far as asking for its memory, and the larger is refused before that.
+    assert (native.workspace_peak() > 2**40) == (map_size[0] == 2**19)
     check_against_reference(*make_call(Case(), "cpu"))
 
 
@@ -74,13 +76,15 @@ def test_a_workspace_that_cannot_be_had_is_a_memory_error(map_size):
         ({"h_0": zeros(1, 1, 4, 5)}, "h_0: expected size 16"),
         ({"h_0": zeros(1)}, "h_0: expected at least 2 axes"),
         ({"weight_ih": zeros(4, 2, 5, 5)}, "weight_ih: expected size 9"),
-        ({"activation": 9}, "activation"),
-        ({"order": "iffo"}, "gate_order"),
-        ({"map_size": (1, 16), "padding_mode": 1}, "padding_mode"),
+        ({"activation": "gelu"}, "activation"),
+        ({"gate_order": "iffo"}, "gate_order"),
+        ({"cell": "rnn"}, "cell"),
+        ({"map_size": (1, 16), "padding_mode": "reflect"}, "padding_mode"),
         ({"bias": np.zeros(4)}, "bias: expected a tensor"),
         ({"input": None}, "input: expected a tensor"),
         ({"h_n": torch.zeros(1, 1, 4, 4).double()}, "h_n: expected a plain, aligned tensor"),
         ({"saved": torch.zeros(3)}, "saved: expected size"),
+        ({"stride": (0, 1), "dilation": (1, 1)}, "stride: expected at least 1"),
     ],
 )
 def test_the_extension_checks_its_own_arguments(changes, message):

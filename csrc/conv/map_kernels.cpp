@@ -1,0 +1,202 @@
+#include "conv/maps.h"
+#include "simd/transpose.h"
+
+namespace fcl::FCL_TARGET::conv {
+namespace {
+
+template <class T>
+Strip<T> strip_of(const View<T, 3>& array, Index block, Range pixels) {
+  return {array.data + block * kLanes * array.stride[1] + pixels.begin * array.stride[2],
+          array.size[1] - block * kLanes, array.stride[1], pixels.size(), array.stride[2]};
+}
+
+// Calls body(offset in the array, offset in the row, count) on each sample's share of some
+// positions. Returns the end of the last one in the row.
+template <class T, class Body>
+FCL_INLINE Index for_each_sample_run(const Maps& maps, const View<T, 3>& array, Range positions,
+                                     const Body& body) {
+  const Index per_position = maps.layout.pixels_in_lanes ? kLanes : 1;
+  const Index samples = min(maps.layout.slot_samples, array.size[0]);
+  const Index end = min(positions.end * per_position, samples * maps.pixels);
+  Index done = positions.begin * per_position;
+  for (Index sample = done / maps.pixels; done < end; ++sample) {
+    const Index pixel = done - sample * maps.pixels, count = min(maps.pixels - pixel, end - done);
+    body(sample * array.stride[0] + pixel * array.stride[2], done, count);
+    done += count;
+  }
+  return done;
+}
+
+FCL_INLINE void copy_values(const float* from, Index from_stride, float* to, Index to_stride,
+                            Index count) {
+  Index done = 0;
+  if (from_stride == 1 && to_stride == 1) {
+    for (; done + kLanes <= count; done += kLanes) store(to + done, load(from + done));
+  }
+#pragma GCC unroll 1
+  for (; done < count; ++done) to[done * to_stride] = from[done * from_stride];
+}
+
+// The sum of the squares of each lane's values, which is zero only if they all are.
+template <int Count>
+FCL_INLINE void sum_squares(const float* values, Index rows, Index stride, Floats* squares) {
+  Floats sums[Count] = {};
+  MaskOf<Floats> bits[Count] = {};
+  for (Index row = 0; row < rows; ++row, values += stride) {
+    unroll<Count>([&](auto index) FCL_LAMBDA {
+      const Floats some = load(values + index * kLanes);
+      sums[index] += some * some;
+      bits[index] |= MaskOf<Floats>(some);
+    });
+  }
+  unroll<Count>([&](auto index) FCL_LAMBDA {
+    constexpr float kLeastSquare = 1e-37f;
+    squares[index] = (bits[index] << 1) != 0 ? sums[index] + kLeastSquare : Floats{};
+  });
+}
+
+}  // namespace
+
+Maps::Maps(Workspace& workspace, const Layout& layout, Index slots, Index channels, Index pixels,
+           Index parts)
+    : layout(layout),
+      channels(channels),
+      pixels(pixels),
+      parts(parts),
+      blocks(count_blocks(layout, channels)),
+      positions(count_positions(layout, pixels)),
+      stride(spread(positions * kLanes)) {
+  // With pixels in the lanes, im2col loads whole panels from up to one row before or after.
+  const Index margin = layout.pixels_in_lanes && slots ? stride + kPanelFloats : 0;
+  data_ = allocate<float>(workspace, slots * rows() * stride + 2 * margin) + margin;
+  norms_ = allocate<float>(workspace, layout.pixels_in_lanes ? 0 : slots * positions);
+}
+
+void Maps::read(Index slot, Range range, const View<const float, 3>& array, Index part) const {
+  for (Index block = 0; block < blocks; ++block) {
+    float* const row = at(slot, block * parts + part);
+    Index filled = range.begin * kLanes;
+    if (array.data && layout.pixels_in_lanes) {
+      const float* const channel = array.data + block * array.stride[1];
+      filled = for_each_sample_run(*this, array, range, [&](Index from, Index to, Index count) {
+        copy_values(channel + from, array.stride[2], row + to, 1, count);
+      });
+    } else if (array.data) {
+      read_columns(strip_of(array, block, range),
+                   [to = row + filled](Index pixel, Floats values)
+                       FCL_LAMBDA { store(to + pixel * kLanes, values); });
+      continue;
+    }
+    __builtin_memset(row + filled, 0, (range.end * kLanes - filled) * sizeof(float));
+  }
+}
+
+void Maps::write(Index slot, Range range, const View<float, 3>& array, Index part) const {
+  for (Index block = 0; array.data && block < blocks; ++block) {
+    const float* const row = at(slot, block * parts + part);
+    if (!layout.pixels_in_lanes) {
+      write_columns(strip_of(array, block, range), row + range.begin * kLanes, kLanes);
+      continue;
+    }
+    float* const channel = array.data + block * array.stride[1];
+    for_each_sample_run(*this, array, range, [&](Index to, Index from, Index count) {
+      copy_values(row + from, 1, channel + to, array.stride[2], count);
+    });
+  }
+}
+
+void Maps::write_zeros(Range range, const View<float, 3>& array) const {
+  for (Index channel = 0; array.data && channel < array.size[1]; ++channel) {
+    for_each_sample_run(*this, array, range, [&](Index first, Index, Index count) {
+      float* const values = array.data + channel * array.stride[1] + first;
+      for (Index index = 0; index < count; ++index) values[index * array.stride[2]] = 0;
+    });
+  }
+}
+
+void Maps::clear(Index slot, Range range) const {
+  for (Index row = 0; row < rows(); ++row) {
+    __builtin_memset(at(slot, row, range.begin), 0, range.size() * sizeof(Floats));
+  }
+}
+
+void Maps::copy(Index slot, Range range, const Maps& source) const {
+  for (Index row = 0; row < rows(); ++row) {
+    __builtin_memcpy(at(slot, row, range.begin), source.at(slot, row, range.begin),
+                     range.size() * sizeof(Floats));
+  }
+}
+
+void Maps::add(Index slot, Range range, const Maps& source) const {
+  for (Index row = 0; row < rows(); ++row) {
+    float* const to = at(slot, row, range.begin);
+    const float* const from = source.at(slot, row, range.begin);
+    for (Index offset = 0; offset < range.size() * kLanes; offset += kLanes) {
+      store(to + offset, load(to + offset) + load(from + offset));
+    }
+  }
+}
+
+void Maps::measure(Index slot, Range range) const {
+  constexpr int kAtOnce = 4;  // Their sums and bits take half of 16 registers.
+  for (Index first = range.begin; first < range.end; first += kLanes) {
+    const Index count = min<Index>(kLanes, range.end - first);
+    Floats squares[kLanes] = {};
+    Index done = 0;
+    for (; done + kAtOnce <= count; done += kAtOnce) {
+      sum_squares<kAtOnce>(at(slot, 0, first + done), rows(), stride, squares + done);
+    }
+    for (; done < count; ++done) {
+      sum_squares<1>(at(slot, 0, first + done), rows(), stride, squares + done);
+    }
+    transpose(squares);
+    Floats total{};
+    unroll<kLanes>([&](auto lane) FCL_LAMBDA { total += squares[lane]; });
+    store_lanes(norms_ + slot * positions + first, magnitude(square_root(total)), count);
+  }
+}
+
+ChannelValues::ChannelValues(Workspace& workspace, const Layout& layout,
+                             const View<const float, 1>& array, Index channels, Index parts,
+                             const Index* first_index) {
+  const Index rows = count_blocks(layout, channels) * parts, stride = array.stride[0];
+  data_ = allocate<float>(workspace, rows * kLanes);
+  for (Index row = 0; row < rows; ++row) {
+    const Index channel = row / parts * (layout.pixels_in_lanes ? 1 : kLanes);
+    Floats values{};
+    if (array.data) {
+      const float* const first = array.data + (first_index[row % parts] + channel) * stride;
+      values = layout.pixels_in_lanes ? broadcast(*first)
+                                      : load_lanes(first, channels - channel, stride);
+    }
+    store(data_ + row * kLanes, values);
+  }
+}
+
+ChannelSums::ChannelSums(Workspace& workspace, const Layout& layout, Index shares, Index channels,
+                         Index parts)
+    : layout_(layout),
+      shares_(shares),
+      channels_(channels),
+      parts_(parts),
+      rows_(count_blocks(layout, channels) * parts),
+      data_(allocate<double>(workspace, shares * rows_ * kLanes)) {
+  __builtin_memset(data_, 0, shares * rows_ * kLanes * sizeof(double));
+}
+
+void ChannelSums::write(const View<float, 1>& array, const Index* first_index) const {
+  const Index lanes = layout_.pixels_in_lanes ? kLanes : 1;  // Of one channel.
+  for (Index part = 0; array.data && part < parts_; ++part) {
+    for (Index channel = 0; channel < channels_; ++channel) {
+      const Index row = channel * lanes / kLanes * parts_ + part, first = channel * lanes % kLanes;
+      double total = 0;
+      for (Index share = 0; share < shares_; ++share) {
+        const double* const sums = data_ + (share * rows_ + row) * kLanes + first;
+        for (Index lane = 0; lane < lanes; ++lane) total += sums[lane];
+      }
+      array.data[(first_index[part] + channel) * array.stride[0]] = static_cast<float>(total);
+    }
+  }
+}
+
+}  // namespace fcl::FCL_TARGET::conv
