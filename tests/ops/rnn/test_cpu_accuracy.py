@@ -5,17 +5,22 @@ import math
 import pytest
 import torch
 
-from fastconvlstm import ConvLSTMCell, backend
+from fastconvlstm import ConvLSTM, ConvLSTMCell, SlowPathWarning, backend, explain
 from fastconvlstm.ops.rnn import op
+from tests.ops.plans import reports
 from tests.ops.rnn.cases import Case, check_against_reference, make_call
-from tests.ops.rnn.plans import plan_of
 
 LARGE_MAP = {"batch": 2, "in_channels": 8, "hidden_channels": 16, "map_size": (24, 24)}
 
 
+def report_of(operands, options):
+    with reports() as found, torch.no_grad():
+        op.conv_rnn(operands, options)
+    return found[0]
+
+
 def outputs_per_tile(operands, options):
-    plan = plan_of(operands, options)
-    return math.prod(plan.tile) if plan else 1
+    return math.prod(report_of(operands, options).main.tile)
 
 
 @pytest.mark.parametrize("kernel", [3, 5])
@@ -59,11 +64,9 @@ def test_huge_values_under_zero_weights_change_nothing():
     torch.testing.assert_close(op.conv_rnn(operands, options).output, clean, rtol=0, atol=2e-4)
 
 
-def test_a_hidden_state_that_grows_without_bound_moves_to_a_safer_tile():
+def test_a_hidden_state_that_grows_without_bound_spoils_no_neighbour():
     operands, options = make_call(Case(activation="identity", **LARGE_MAP), "cpu")
-    ordinary = outputs_per_tile(operands, options)
     operands.c_0.data[0, :, 3:8, 4:9] = 1e4
-    assert outputs_per_tile(operands, options) < ordinary
     output = op.conv_rnn(operands, options).output
     exact_options = options._replace(backend="reference", dtype=torch.float64)
     exact = op.conv_rnn(operands, exact_options).output
@@ -76,6 +79,46 @@ def test_strong_recurrent_weights_get_a_smaller_tile():
     operands.weight_hh.data.mul_(4)
     assert outputs_per_tile(operands, options) < ordinary
     check_against_reference(operands, options)
+
+
+@pytest.mark.parametrize("cell", ["lstm", "gru"])
+def test_raw_counts_in_a_few_channels_leave_the_state_on_its_tile(cell):
+    case = Case(cell=cell, **LARGE_MAP | {"in_channels": 3, "hidden_channels": 48})
+    operands, options = make_call(case, "cpu")
+    ordinary = outputs_per_tile(operands, options)
+    operands.input.data.uniform_(0, 10_000)
+    main = report_of(operands, options).main
+    assert math.prod(main.tile) >= ordinary * 3 // 4
+    assert main.fallbacks == (0, main.tiles, 0)
+
+
+@pytest.mark.parametrize(("value", "most_tiles"), [(65535.0, 4), (math.nan, 0)])
+def test_one_bad_pixel_leaves_the_other_tiles_alone(value, most_tiles):
+    operands, options = make_call(Case(**LARGE_MAP), "cpu")
+    ordinary = report_of(operands, options).main
+    operands.input.data[1, 0, 0, 12, 12] = value
+    main = report_of(operands, options).main
+    assert main.tile == ordinary.tile
+    assert min(most_tiles, 1) <= sum(main.fallbacks) <= most_tiles
+
+
+def test_a_call_that_loses_most_of_its_speed_says_why_once():
+    layer, frames = ConvLSTM(64, 16), torch.randn(3, 2, 64, 24, 24)
+    frames[..., ::6, ::6] = 1e6
+    with pytest.warns(SlowPathWarning, match="the input has values too large") as warned:
+        layer(frames), layer(frames)
+    assert len(warned) == 1
+    with explain() as routes:
+        layer(frames)
+    assert "the input has values too large" in routes[0].fallback
+
+
+@pytest.mark.usefixtures("each_cpu_schedule")
+def test_an_infinite_input_saturates_the_gates_whatever_the_channels():
+    operands, options = make_call(Case(**LARGE_MAP | {"hidden_channels": 13}), "cpu")
+    operands.input.data[0, 0, 0, 5, 5] = math.inf
+    expected = op.conv_rnn(operands, options._replace(backend="reference")).output
+    torch.testing.assert_close(op.conv_rnn(operands, options).output, expected, rtol=0, atol=2e-4)
 
 
 def test_tiny_values_keep_their_relative_accuracy():

@@ -1,0 +1,74 @@
+"""The plain convolution's accuracy guard, on values that Winograd tiles would get wrong."""
+
+import itertools
+import math
+
+import pytest
+import torch
+
+from tests.ops.conv.cpu_cases import (
+    by_engine,
+    by_torch,
+    check_convolution,
+    draw_operands,
+    same_size,
+)
+from tests.ops.hard_values import LOSSES, VALUES, WEIGHTS
+from tests.ops.plans import reports
+
+pytestmark = pytest.mark.filterwarnings("ignore::fastconvlstm.SlowPathWarning")
+
+OPTIONS = same_size(3, 3)
+SHAPE = (2, 16, 24, 24)
+
+
+@pytest.fixture
+def operands(planner):
+    planner((1, 6, 8))
+    return draw_operands(2, 16, 16, (24, 24), (3, 3))._replace(bias=None)
+
+
+@pytest.mark.parametrize(("values", "loss"), list(itertools.product(VALUES, LOSSES)))
+def test_hard_values_and_losses(values, loss, operands):
+    weight = WEIGHTS["trained"](operands.weight)
+    operands = operands._replace(input=VALUES[values](SHAPE), weight=weight)
+    check_convolution(operands, OPTIONS, LOSSES[loss](SHAPE))
+
+
+def test_ordinary_values_stay_on_the_largest_tile(operands):
+    with reports() as found:
+        check_convolution(operands._replace(input=operands.input.relu()), OPTIONS)
+    assert [(each.main.tile, sum(each.main.fallbacks)) for each in found] == [((1, 6, 8), 0)] * 2
+
+
+@pytest.mark.parametrize("fill", [1e3, -9999.0, 1e15])
+def test_pixels_beside_a_fill_value_keep_their_own_accuracy(fill, operands):
+    operands.input[..., :10] = fill
+    check_convolution(operands, OPTIONS, where={"result": (..., slice(11, None))})
+
+
+def test_zeros_give_exactly_zero(operands):
+    operands.input[..., 5:, :] = 0
+    found, _ = check_convolution(operands, OPTIONS)
+    assert (found["result"][..., 6:, :] == 0).all()
+
+
+@pytest.mark.parametrize("value", [math.nan, math.inf])
+def test_a_value_that_is_not_finite_reaches_only_its_window(value, operands):
+    grad_output = torch.randn(SHAPE)
+    operands.input[0, 3, 10, 10] = grad_output[1, 5, 4, 17] = value
+    found = by_engine(operands, OPTIONS, grad_output)
+    plain = by_torch(operands, OPTIONS, grad_output, torch.float32)
+    for name in ("result", "input"):
+        torch.testing.assert_close(found[name], plain[name], rtol=0, atol=2e-4, equal_nan=True)
+
+
+def test_sums_that_cancel_are_done_again_on_a_safer_tile(operands):
+    input = 1000 + torch.randn(SHAPE)
+    weight = operands.weight - operands.weight.mean((2, 3), keepdim=True)
+    grad_output = torch.randn(SHAPE)
+    grad_output -= grad_output.mean((0, 2, 3), keepdim=True)  # As behind a batch norm.
+    options = OPTIONS._replace(padding_mode="replicate")
+    with reports() as found:
+        check_convolution(operands._replace(input=input, weight=weight), options, grad_output)
+    assert [each.main.is_redone for each in found] == [True, True]
