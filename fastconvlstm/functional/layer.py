@@ -12,7 +12,6 @@ from fastconvlstm.ops.rnn.cells import CELLS
 from fastconvlstm.ops.rnn.checks import check_call, operand_name
 from fastconvlstm.ops.rnn.op import conv_rnn
 from fastconvlstm.ops.rnn.problem import Gradients, Operands, Options, Results
-from fastconvlstm.ops.rnn.route import choose_route
 
 _AUTOCAST_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -76,12 +75,12 @@ def resolve_options(operands: Operands, steps: int, settings: Settings) -> Optio
     input, weight_ih, weight_hh = operands[:3]
     dtype, state_dtype = _resolve_dtypes(operands, settings)
     passed_on = {name: getattr(settings, name) for name in _PASSED_ON}
-    options = Options("reference", steps, dtype, state_dtype, **passed_on)
+    options = Options(choose_backend(weight_hh.device), steps, dtype, state_dtype, **passed_on)
     if settings.keeps_state_wide:
         options = options._replace(state_dtype=options.accumulator_dtype())
     if settings.geometry is not None and input is not None and weight_ih is not None:
         options = with_geometry(options, settings.geometry, input.shape[3:], weight_hh.shape[2:])
-    return options._replace(backend=choose_route(operands, options).name)
+    return options
 
 
 def _resolve_dtypes(operands: Operands, settings: Settings) -> tuple[torch.dtype, torch.dtype]:

@@ -1,11 +1,11 @@
 """The recurrent op: one layer of any cell, in one direction."""
 
+from fastconvlstm.ops.backends import select_backend
 from fastconvlstm.ops.definition import Definition
 from fastconvlstm.ops.registration import Op
 from fastconvlstm.ops.rnn import flops, passes, reference
 from fastconvlstm.ops.rnn.checks import check_call
 from fastconvlstm.ops.rnn.problem import Gradients, Operands, Options, Results, Saved
-from fastconvlstm.ops.rnn.route import choose_route
 from fastconvlstm.ops.weight_cache import weight_slot
 
 conv_rnn = Op(
@@ -27,6 +27,6 @@ conv_rnn = Op(
         forward_flops=flops.count_forward,
         backward_flops=flops.count_backward,
         route_name=lambda operands, options: options.op_name(),
-        why_reference=lambda operands, options: choose_route(operands, options).fallback,
+        why_reference=lambda operands, options: select_backend(operands.weight_hh.device).fallback,
     )
 )

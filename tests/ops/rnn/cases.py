@@ -14,7 +14,7 @@ from unittest import mock
 import torch
 
 from fastconvlstm.ops.conv.reference import PADDING_MODES
-from fastconvlstm.ops.rnn import op, reference, route
+from fastconvlstm.ops.rnn import op, reference
 from fastconvlstm.ops.rnn.cells import CELLS
 from fastconvlstm.ops.rnn.problem import (
     ACTIVATIONS,
@@ -164,8 +164,6 @@ def make_call(case, backend="reference", device="cpu"):
     options = Options(
         backend, state_dtype=stored_dtype, **{name: getattr(case, name) for name in names}
     )
-    if route.lacks_kernels(backend, options):
-        options = options._replace(backend="reference")
     # A sum within rounding of a kink has no one right gradient, so such draws are passed over.
     for attempt in range(20):
         operands = _draw_operands(case, torch.Generator().manual_seed(20 * case.seed + attempt))
