@@ -17,7 +17,7 @@ from fastconvlstm.ops.weight_cache import Slot
 @functools.cache
 def load_kernels() -> Backend | None:
     """None if the package was installed without its extension."""
-    if native is None or importlib.util.find_spec(f"{__package__}.cpu") is None:
+    if native is None:
         return None
     return cast(Backend, importlib.import_module(f"{__package__}.cpu"))
 
