@@ -87,16 +87,8 @@ class CRF(nn.Module):
     def decode_padded(self, emissions: Tensor, mask: Tensor | None = None) -> Tensor:
         """The best tags as a tensor, (B, T) with -1 at masked steps, for compiling and export."""
         self._check(emissions, mask=mask)
-        problem = self._problem(emissions, mask)
         # Rooted at its last step, a chain breaks ties as pytorch-crf does.
-        return op.decode(
-            problem._replace(
-                transitions=problem.transitions.detach().T.contiguous(),
-                start=problem.end,
-                end=problem.start,
-                reverse=True,
-            )
-        )
+        return op.decode(self._problem(emissions, mask, reverse=True))
 
     def _check(self, emissions: Tensor, **by_step: Tensor | None) -> None:
         """The messages are those that callers of pytorch-crf may match."""
@@ -116,13 +108,18 @@ class CRF(nn.Module):
                     f"got {tuple(emissions.shape[:2])} and {tuple(tensor.shape)}"
                 )
 
-    def _problem(self, emissions: Tensor, mask: Tensor | None) -> Problem:
+    def _problem(self, emissions: Tensor, mask: Tensor | None, reverse: bool = False) -> Problem:
         # pytorch-crf's arithmetic takes integer scores and float masks.
-        if not (emissions.is_floating_point() or emissions.is_complex()):
+        if not emissions.is_floating_point() and not emissions.is_complex():
             emissions = emissions.to(self.transitions.dtype)
         if mask is not None and mask.is_floating_point():
             mask = mask.bool()
         if not self.batch_first:
             emissions, mask = emissions.transpose(0, 1), None if mask is None else mask.T
+        table: Tensor = self.transitions
         start, end = self.start_transitions, self.end_transitions
-        return make_problem(emissions, self.transitions, None, start=start, end=end, mask=mask)
+        if reverse:
+            table, start, end = table.detach().T.contiguous(), end, start
+        return make_problem(
+            emissions, table, None, start=start, end=end, mask=mask, reverse=reverse
+        )

@@ -77,6 +77,7 @@ def make_problem(
     allowed: Tensor | None = None,
     allowed_start: Tensor | None = None,
     allowed_end: Tensor | None = None,
+    reverse: bool = False,
 ) -> Problem:
     device = accelerator_of(emissions)
     return Problem(
@@ -91,6 +92,7 @@ def make_problem(
         allowed,
         allowed_start,
         allowed_end,
+        reverse=reverse,
     )
 
 

@@ -51,19 +51,17 @@ def follows_present(present: Tensor, reverse: bool) -> Tensor:
     return so_far < so_far[:, -1:] if reverse else so_far > present
 
 
-def add_end_scores(problem: Problem) -> Problem:
-    """Moves a chain's end scores into the emissions of its leaf. Constraints must be applied."""
-    if problem.end is None:
-        return problem
+def chain_leaves(problem: Problem) -> Tensor:
+    """(batch, nodes): true at the node of each chain that gets the end scores."""
     present = present_nodes(problem)
-    is_leaf = present & ~follows_present(present, not problem.reverse)
-    emissions = problem.emissions + torch.where(is_leaf[..., None], problem.end, 0)
-    return problem._replace(emissions=emissions, end=None)
+    return present & ~follows_present(present, not problem.reverse)
 
 
 def node_scores(problem: Problem, roots: Tensor) -> Tensor:
-    """All that a label scores apart from its edges, or 0 at an absent node."""
-    scores = add_end_scores(problem).emissions
+    """All that a label scores apart from its edges, or 0 if absent. It ignores constraints."""
+    scores = problem.emissions
+    if problem.end is not None:
+        scores = scores + torch.where(chain_leaves(problem)[..., None], problem.end, 0)
     if problem.start is not None:
         scores = scores + torch.where(roots[..., None], problem.start, 0)
     if problem.num_labels is not None:

@@ -46,26 +46,28 @@ def score(problem: Problem, labels: Tensor) -> Tensor:
 
 
 def _node_scores(problem: Problem, labels: Tensor) -> Tensor:
-    """Each node's emission and its transition or start score, (batch, draws, nodes)."""
-    has_edge = lowering.linked_nodes(problem)[:, None]
-    problem = lowering.add_end_scores(lowering.apply_constraints(problem))
+    """Each node's emission, its transition or start score and any end score, like `labels`."""
+    problem = lowering.apply_constraints(problem)
     emissions, tables, types = problem.emissions, problem.transitions, problem.edge_types
     batch, nodes, size = emissions.shape
-    sample = torch.arange(batch, device=labels.device)[:, None, None]
+    present, has_edge = lowering.present_nodes(problem), lowering.linked_nodes(problem)[:, None]
     node = torch.arange(nodes, device=labels.device)
     parents = problem.parents
     if parents is None:  # A chain's are the last present nodes before each.
-        after_present = lowering.present_nodes(problem).roll(1, 1)
-        parents = torch.where(after_present, node - 1, -1).cummax(1).values
+        parents = torch.where(present.roll(1, 1), node - 1, -1).cummax(1).values
     parents = parents.unsqueeze(-2)
     above = labels.gather(2, parents.clamp(0, nodes - 1).expand_as(labels))
     wrong = (parents < -1) | (parents >= nodes)
 
     if types is None:
+        sample = torch.arange(batch, device=labels.device)[:, None, None]
         table = (sample, node)[4 - tables.dim() :]
     else:
         table = (types.clamp(0, tables.shape[0] - 1).unsqueeze(-2),)
         wrong = wrong | ((table[0] != types.unsqueeze(-2)) & has_edge)
     start = 0 if problem.start is None else problem.start.expand(nodes, size)[node, labels]
-    entering = torch.where(has_edge, tables[(*table, above, labels)], start)
-    return (emissions[sample, node, labels] + entering).masked_fill(wrong, math.nan)
+    scores = emissions.gather(2, labels.transpose(1, 2)).transpose(1, 2)
+    scores = scores + torch.where(has_edge, tables[(*table, above, labels)], start)
+    if problem.end is not None:
+        scores = scores + problem.end[labels].where(lowering.chain_leaves(problem)[:, None], 0)
+    return scores.masked_fill(wrong, math.nan)

@@ -37,15 +37,15 @@ def decode_chain(problem: Problem) -> Tensor:
         return torch.where(is_present, sent, message), torch.where(is_present, best, label)
 
     def follow(above: Tensor, best: Tensor) -> tuple[Tensor, Tensor]:
-        own = best.gather(1, above[:, None])[:, 0]
+        own = best.gather(1, above)
         return own, own.clone()  # A scan's results may not alias each other.
 
     by_node = [scores, present, has_edge]
     if tables.dim() > 2:
         by_node.append(tables.expand(batch, nodes, size, size))
     totals, best = scan(send, scores.new_zeros(batch, size), [leaf_first(x) for x in by_node])
-    _, labels = scan(follow, best.new_zeros(batch), best.flip(0))
-    labels = (labels.flip(0) if problem.reverse else labels).transpose(0, 1)
+    _, labels = scan(follow, best.new_zeros(batch, 1), best.flip(0))
+    labels = (labels.flip(0) if problem.reverse else labels)[..., 0].transpose(0, 1)
 
     # ONNX's maximum need not pass NaN on, so it is looked for in the scores.
     is_usable = (scores < math.inf).all(2) & ((tables < math.inf).all(-1).all(-1) | ~has_edge)
