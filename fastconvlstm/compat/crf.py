@@ -114,8 +114,9 @@ class CRF(nn.Module):
             emissions = emissions.to(self.transitions.dtype)
         if mask is not None and mask.is_floating_point():
             mask = mask.bool()
-        if not self.batch_first:
-            emissions, mask = emissions.transpose(0, 1), None if mask is None else mask.T
+        if not self.batch_first:  # Copied here, they are copied once for both passes.
+            emissions = emissions.transpose(0, 1).contiguous()
+            mask = None if mask is None else mask.T.contiguous()
         table: Tensor = self.transitions
         start, end = self.start_transitions, self.end_transitions
         if reverse:
