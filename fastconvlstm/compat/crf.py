@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from fastconvlstm.ops.arguments import check_tensor
 from fastconvlstm.ops.crf import op
 from fastconvlstm.ops.crf.inputs import make_problem, with_gold
+from fastconvlstm.ops.crf.lowering import present_nodes
 from fastconvlstm.ops.crf.problem import Problem
 
 
@@ -72,9 +73,7 @@ class CRF(nn.Module):
         problem = with_gold(problem, tags if self.batch_first else tags.T)
         if reduction != "token_mean":
             return -op.value(problem, reduction)
-        if problem.mask is None:
-            return -op.value(problem, "sum") / torch.sym_max(tags.numel(), 1)
-        return -op.value(problem, "sum") / problem.mask.sum().clamp(min=1)
+        return -op.value(problem, "sum") / present_nodes(problem).sum().clamp(min=1)
 
     def decode(self, emissions: Tensor, mask: Tensor | None = None) -> list[list[int]]:
         """The best tags of each chain's live steps. An impossible chain's are all -1."""

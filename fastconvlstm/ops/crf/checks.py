@@ -12,6 +12,14 @@ REDUCTIONS = ("mean", "sum", "none")
 
 def promote_scores(problem: Problem) -> Problem:
     """Converts the scores to float32, or to float64 if any is that."""
+    emissions, transitions, start, end = problem[:4]
+    if (
+        isinstance(transitions, Tensor)
+        and emissions.dtype == transitions.dtype == torch.float32
+        and (start is None or getattr(start, "dtype", None) == torch.float32)
+        and (end is None or getattr(end, "dtype", None) == torch.float32)
+    ):
+        return problem
     scores = {
         name: getattr(problem, name)
         for name in Gradients._fields
@@ -48,7 +56,8 @@ def check_problem(problem: Problem) -> None:
         if tensor is None:
             return
         check_tensor(name, tensor, device)
-        check_dtype(name, tensor, (dtype,))
+        if tensor.dtype != dtype:
+            check_dtype(name, tensor, (dtype,))
         left_out = len(shape) - tensor.dim()
         if not 0 <= left_out <= optional_axes or tensor.shape != shape[left_out:]:
             shapes = " or ".join(str(shape[first:]) for first in range(optional_axes, -1, -1))
@@ -67,8 +76,8 @@ def check_problem(problem: Problem) -> None:
         check("start", scores, (size,), "labels")
     else:
         check("start", scores, (nodes, size), "nodes, labels", 1)
+        check("parents", indices, (batch, nodes), "batch, nodes", 1)
     check("end", scores, (size,), "labels")
-    check("parents", indices, (batch, nodes), "batch, nodes", 1)
     check("mask", flags, (batch, nodes), "batch, nodes")
     check("num_labels", indices, (nodes,), "nodes")
     check("edge_types", indices, (batch, nodes), "batch, nodes", 1)
@@ -139,10 +148,8 @@ def check_indices(problem: Problem) -> None:
             wrong = wrong & problem.mask
         refuse("labels", labels, wrong, f"{expected}, or {UNKNOWN_LABEL} for an unknown one")
     if problem.edge_types is not None:
-        types, count = (
-            problem.edge_types.expand(problem.emissions.shape[:2]),
-            len(problem.transitions),
-        )
+        types = problem.edge_types.expand(problem.emissions.shape[:2])
+        count = len(problem.transitions)
         wrong = ((types < 0) | (types >= count)) & linked_nodes(problem)
         refuse("edge_types", types, wrong, f"a type in [0, {count})")
 

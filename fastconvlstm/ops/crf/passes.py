@@ -20,13 +20,16 @@ def has_kernel(backend: str, kernel: str) -> bool:
     return hasattr(load_backend(backend), kernel)
 
 
-def _dense(argument: Any) -> Any:
-    """With its values in order in aligned memory, which nearly every tensor already has."""
-    if not isinstance(argument, Tensor):
-        return argument
-    if argument.is_contiguous() and not argument.data_ptr() % argument.itemsize:
-        return argument
-    return argument.clone(memory_format=torch.contiguous_format)
+def _dense(arguments: Sequence[Any]) -> list[Any]:
+    """With each tensor's values in order in aligned memory, which nearly all already have."""
+    return [
+        each.clone(memory_format=torch.contiguous_format)
+        if each is not None
+        and isinstance(each, Tensor)
+        and (not each.is_contiguous() or each.data_ptr() % each.itemsize)
+        else each
+        for each in arguments
+    ]
 
 
 def run_kernel(backend: str, kernel: str, problem: Problem, *arguments: Any) -> bool:
@@ -41,7 +44,7 @@ def run_kernel(backend: str, kernel: str, problem: Problem, *arguments: Any) -> 
     if problem.emissions.numel() == 0:
         return False
     if backend != "cpu":  # The C++ makes such copies itself.
-        problem, arguments = Problem._make(map(_dense, problem)), tuple(map(_dense, arguments))
+        problem, arguments = Problem._make(_dense(problem)), tuple(_dense(arguments))
     if not function(problem, *arguments):
         check_values(problem)
         raise RuntimeError("a tensor of indices changed while a kernel was reading it")

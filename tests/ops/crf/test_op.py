@@ -257,18 +257,14 @@ def test_direct_calls_of_the_ops_are_checked():
 
 @kernel_backends
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-def test_a_backward_pass_on_garbage_is_refused_or_stays_in_bounds(backend, device):
+def test_a_backward_pass_on_garbage_stays_in_bounds(backend, device):
     operands, options = op_arguments(backend, device, labelled=True)
     result, saved = OPS.tree_crf_forward(*operands, *options, True, "")
     arguments = *operands, *options, saved, result, [True] * 4, ""
     for bound in (4, 2**62):
         saved.view(torch.int64).random_(-bound, bound)
-        if backend == "cpu":
-            with pytest.raises(ValueError, match="saved: expected"):
-                OPS.tree_crf_backward(*arguments)
-        else:
-            gradients = OPS.tree_crf_backward(*arguments)
-            assert [each.shape for each in gradients[:3]] == [each.shape for each in operands[:3]]
+        gradients = OPS.tree_crf_backward(*arguments)
+        assert [each.shape for each in gradients[:3]] == [each.shape for each in operands[:3]]
 
 
 def test_indices_on_the_host_reach_another_device_unread():
