@@ -66,6 +66,6 @@ class FusedBackward(BackwardPass):
             tensors = (*step, later_gradient, self.weights[stage])
             kernels.launch(backward_step, plan, tensors, kernels.parameter_rows)
         else:
-            tensors = (self.partial_sums, later_gradient, self.weights[stage])
-            kernels.launch(backward_splits, plan, tensors)
+            factors = (later_gradient, self.weights[stage])
+            kernels.launch(backward_splits, plan, (self.partial_sums, *factors))
             kernels.backward(step._replace(from_later=self.partial_sums), stage, self.options)

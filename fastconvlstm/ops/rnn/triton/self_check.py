@@ -68,24 +68,26 @@ def compare(
     saved = allocate_saved(operands, options) if is_training else None
     call.forward(results, saved, None)
 
-    exact = Operands(*(_on_cpu(tensor, options.accumulator_dtype()) for tensor in operands))
-    wide = {"dtype": options.accumulator_dtype(), "state_dtype": options.accumulator_dtype()}
+    wide = options.accumulator_dtype()
+    exact = Operands._make(_on_cpu(tensor, wide) for tensor in operands)
     with torch.set_grad_enabled(incoming is not None):
-        expected = reference.conv_rnn(exact, options._replace(**wide))  # type: ignore[arg-type]
+        expected = reference.conv_rnn(exact, options._replace(dtype=wide, state_dtype=wide))
     pairs = dict(zip(Results._fields, zip(results, expected, strict=True), strict=True))
 
     if saved is not None and incoming is not None and wanted is not None:
         given = [
-            None if dtype is None else _draw(generator, result.shape, result).to(dtype)
+            None
+            if dtype is None or result is None
+            else _draw(generator, result.shape, result).to(dtype)
             for result, dtype in zip(results, incoming, strict=True)
         ]
         is_wanted = [dtype is not None for dtype in wanted]
         gradients = passes.allocate_gradients(operands, options, is_wanted)
         call.backward(saved, ResultGradients(*given), gradients, None)
-        products = zip(expected, given, strict=True)
-        loss = sum(((a * b.cpu()).sum() for a, b in products if b is not None), torch.zeros(()))
-        if loss.requires_grad:
-            loss.backward()
+        used = [
+            (a, b) for a, b in zip(expected, given, strict=True) if a is not None and b is not None
+        ]
+        torch.autograd.backward([a for a, _ in used], [b.to("cpu", wide) for _, b in used])
         for name, found, source in zip(Gradients._fields, gradients, exact, strict=False):
             pairs[f"gradient of {name}"] = (found, None if source is None else source.grad)
     return {
@@ -132,4 +134,4 @@ def _shrink(call: Call, generator: torch.Generator) -> Call:
     options = call.options._replace(
         steps=steps, stride=(), dilation=(), padding_before=(), padding_after=(), recompute=False
     )
-    return call._replace(operands=Operands(*operands), options=options)
+    return call._replace(operands=Operands._make(operands), options=options)

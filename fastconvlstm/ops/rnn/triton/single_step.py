@@ -1,4 +1,3 @@
-# mypy: allow-untyped-defs, allow-incomplete-defs
 """A cell's call, in few launches.
 
 One small step takes less time on the card than its launches take in Python, and has no later steps
@@ -6,17 +5,12 @@ to repay converting its states. So one launch joins x and h, and their weights, 
 a single NHWC convolution, and the step kernels leave the states in the caller's layout.
 """
 
-import functools
-import itertools
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 
-from fastconvlstm.ops.gpu.launch import VECTOR, VECTOR_BYTES, Kernel, round_up
+from fastconvlstm.ops.gpu.launch import VECTOR, VECTOR_BYTES, round_up
 from fastconvlstm.ops.rnn.cells import CELLS
 from fastconvlstm.ops.rnn.passes import is_channels_last
 from fastconvlstm.ops.rnn.problem import (
@@ -31,95 +25,10 @@ from fastconvlstm.ops.rnn.problem import (
 from fastconvlstm.ops.rnn.stepwise.convolution import same_convolution
 from fastconvlstm.ops.rnn.triton.backward_step import backward_step
 from fastconvlstm.ops.rnn.triton.forward_step import forward_step
+from fastconvlstm.ops.rnn.triton.join import join_factors, plan_join
 from fastconvlstm.ops.rnn.triton.launcher import Launcher
 from fastconvlstm.ops.rnn.triton.plans import Layer
-from fastconvlstm.ops.rnn.triton.transpose import choose_tile, transpose_tile
 from fastconvlstm.ops.torch_internals import no_autocast
-
-
-class _JoinPlan(NamedTuple):
-    joins: bool  # Or else splits.
-    to_tf32: bool
-    channels: tuple[int, int]  # Of x and of h.
-    widths: tuple[int, ...]  # The same, in whole vectors.
-    tiles: tuple[tuple[int, int], ...]  # Of the four separate tensors.
-    are_channels_last: tuple[bool, ...]
-    taps: int
-    warps: int = 4
-    stages: int = 1
-
-
-@Kernel
-def join_factors(
-    frames,  # Any of these four may be None.
-    hidden,
-    weight_ih,
-    weight_hh,
-    joined_maps,
-    joined_weights,
-    pixels: tl.int32,
-    batch_stride: tl.int64,  # Of the frames, which are often a slice of a batch-first sequence.
-    start_1: tl.int32,  # The first program of each later tensor.
-    start_2: tl.int32,
-    start_3: tl.int32,
-    PLAN: tl.constexpr,
-):
-    program = tl.program_id(0)
-    if program < start_1:
-        _copy(program, frames, joined_maps, pixels, batch_stride, 0, PLAN)
-    elif program < start_2:
-        _copy(program - start_1, hidden, joined_maps, pixels, None, 1, PLAN)
-    elif program < start_3:
-        _copy(program - start_2, weight_ih, joined_weights, PLAN.taps, None, 2, PLAN)
-    else:
-        _copy(program - start_3, weight_hh, joined_weights, PLAN.taps, None, 3, PLAN)
-
-
-@triton.jit
-def _copy(program, separate, joined, pixels, stride, INDEX: tl.constexpr, PLAN: tl.constexpr):
-    """Each sample, or each filter, counts as a step with a batch of one."""
-    if separate is not None:
-        channels: tl.constexpr = PLAN.channels[INDEX % 2]
-        step_stride = tl.cast(pixels, tl.int64) * channels if stride is None else stride
-        if PLAN.are_channels_last[INDEX]:
-            strides = (step_stride, 0, 1, channels)
-        else:
-            strides = (step_stride, 0, pixels, 1)
-        transpose_tile(
-            program,
-            separate,
-            joined + INDEX % 2 * PLAN.widths[0],
-            None,
-            (1, channels, PLAN.widths[INDEX % 2], PLAN.widths[0] + PLAN.widths[1], pixels),
-            strides,
-            PLAN.tiles[INDEX],
-            PLAN.joins,
-            PLAN.to_tf32 and INDEX >= 2,
-        )
-
-
-@functools.lru_cache(maxsize=256)
-def _arrange(
-    layer: Layer, sizes: tuple[int, int, int], joins: bool, layouts: tuple[bool | None, ...]
-) -> tuple[_JoinPlan, list[int]]:
-    """The plan, and the program at which each of the four tensors ends.
-
-    `layouts` says of each whether it is channels-last, or is None for an absent one.
-    """
-    batch, in_channels, pixels = sizes
-    channels = (in_channels, layer.hidden_channels)
-    widths = tuple(round_up(each, VECTOR) for each in channels)
-    shapes = ((batch, pixels), (len(layer.gate_order) * layer.hidden_channels, layer.taps))
-    tiles, programs = [], []
-    for ((count, size), width), layout in zip(
-        itertools.product(shapes, widths), layouts, strict=True
-    ):
-        tile, tiles_each = choose_tile(size, width)
-        tiles.append(tile)
-        programs.append(0 if layout is None else count * tiles_each)
-    to_tf32, are_last = joins and layer.precision == "tf32", tuple(map(bool, layouts))
-    plan = _JoinPlan(joins, to_tf32, channels, widths, tuple(tiles), are_last, layer.taps)
-    return plan, list(itertools.accumulate(programs))
 
 
 def _is_dense(tensor: Tensor | None, channels_last: bool) -> bool:
@@ -217,7 +126,7 @@ class SingleStep:
             *[None if each is None else not each.is_contiguous() for each in weights],
         )
         sizes = (self.batch, self.in_channels, self.pixels)
-        plan, ends = _arrange(self.layer, sizes, joins, layouts)
+        plan, ends = plan_join(self.layer, sizes, joins, layouts)
         if ends[-1] > 0:
             integers = (self.pixels, 0 if frames is None else frames.stride(1), *ends[:-1])
             unaligned = join_factors.pointers[: len(separate)]

@@ -5,11 +5,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from torch.nn.utils.rnn import pack_padded_sequence
 
 pytest.importorskip("triton")
 
 import triton
 
+import fastconvlstm
 from bench.convlstm.forcing import forced_route, forced_tile, list_tiles
 from fastconvlstm.ops.rnn import op
 from fastconvlstm.ops.rnn.cells import CELLS
@@ -131,9 +133,7 @@ def test_work_goes_to_the_current_stream(case):
     assert_same(found, expected)
 
 
-@each_case
-def test_the_host_never_waits(case):
-    _, train = make_training(case)
+def assert_never_waits(train):
     expected = train()
     torch.cuda.set_sync_debug_mode("error")
     try:
@@ -141,6 +141,30 @@ def test_the_host_never_waits(case):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert_same(found, expected)
+
+
+@each_case
+def test_the_host_never_waits(case):
+    assert_never_waits(make_training(case)[1])
+
+
+@pytest.mark.parametrize("form", ["list", "on the host", "on the card", "mask", "packed"])
+def test_ragged_sequences_do_not_make_the_host_wait(form):
+    layer = fastconvlstm.ConvLSTM(3, 8, device=DEVICE)
+    frames, lengths = torch.randn(4, 3, 3, 6, 6, device=DEVICE), torch.tensor([2, 4, 3])
+    arguments = {
+        "list": {"lengths": lengths.tolist()},
+        "on the host": {"lengths": lengths},
+        "on the card": {"lengths": lengths.to(DEVICE)},
+        "mask": {"mask": (torch.arange(4)[:, None] < lengths).to(DEVICE)},
+        "packed": {"input": pack_padded_sequence(frames, lengths, enforce_sorted=False)},
+    }[form]
+
+    def train():
+        _, (h_n, _) = layer(**{"input": frames} | arguments)
+        return torch.autograd.grad(h_n.sum(), list(layer.parameters()))
+
+    assert_never_waits(train)
 
 
 def test_several_threads():
