@@ -3,6 +3,8 @@
 import functools
 import importlib
 import multiprocessing
+import os
+import threading
 from concurrent.futures import ProcessPoolExecutor
 from typing import NamedTuple
 
@@ -34,7 +36,16 @@ def compile_for(capabilities, function, *arguments):
 
 @functools.cache
 def _worker():
-    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _driver)
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _start)
+
+
+def _start():
+    def end_with_parent():  # If the tests are killed, nothing else would stop this process.
+        multiprocessing.parent_process().join()
+        os._exit(1)
+
+    threading.Thread(target=end_with_parent, daemon=True).start()
+    _driver()
 
 
 def _driver():

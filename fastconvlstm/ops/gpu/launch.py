@@ -34,6 +34,12 @@ def _describe_card(device: int) -> Card:
     return Card(driver.active.get_current_target().arch // 10, multiprocessors)
 
 
+def _is_watched() -> bool:
+    """True if a profiler has hooked Triton's launches, by joining the chain or by replacing it."""
+    hook = triton.knobs.runtime.launch_enter_hook
+    return bool(getattr(hook, "calls", hook))
+
+
 def _as_constant(value: object) -> object:
     return tuple(map(_as_constant, value)) if type(value) is tuple else tl.constexpr(value)
 
@@ -95,8 +101,13 @@ class Kernel:
                 num_stages=plan.stages,
                 maxnreg=getattr(plan, "max_registers", None),
             )
-        else:
-            compiled[grid](*addresses, *integers, plan, stream=active.get_current_stream(device))
+            return
+        stream = active.get_current_stream(device)
+        if _is_watched():
+            compiled[grid](*addresses, *integers, plan, stream=stream)
+        else:  # As Inductor does. The three Nones are the launch's description and its hooks.
+            handles = (stream, compiled.function, compiled.packed_metadata, None, None, None)
+            compiled.run(*grid, *handles, *addresses, *integers, plan)
 
     def _jit(self, unaligned: tuple[str, ...]) -> Any:
         if unaligned not in self.jitted:
