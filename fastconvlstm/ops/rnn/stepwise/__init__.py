@@ -4,10 +4,7 @@ Only the hidden state's convolution has to wait for the step before. The input p
 gradients of the input and the weights are hoisted: each is one call over a span of steps.
 """
 
-import inspect
 import math
-from types import SimpleNamespace
-from typing import Any
 
 from fastconvlstm.ops.rnn.cells import CELLS
 from fastconvlstm.ops.rnn.gate_kernels import GateKernels
@@ -37,35 +34,13 @@ def allocate_saved(operands: Operands, options: Options) -> Saved:
     )
 
 
-class _LstmKernels:
-    """Adapts kernels that know only the LSTM's names."""
-
-    def __init__(self, kernels: Any) -> None:
-        self.kernels = kernels
-
-    def _rename(self, step: Any) -> Any:
-        names = {"sums": "gates", "grad_from_input": "grad_gates"}
-        tensors = {
-            names.get(name, name).replace("carry", "cell").replace("parameter", "peephole"): each
-            for name, each in step._asdict().items()
-        }
-        return SimpleNamespace(_asdict=lambda: tensors)
-
-    def forward(self, step: Any, stage: int, options: Options) -> None:
-        self.kernels.forward(self._rename(step), options)
-
-    def backward(self, step: Any, stage: int, options: Options) -> None:
-        self.kernels.backward(self._rename(step), options)
-
-
 class Stepwise:
     """The `Backend` that a pair of gate kernels makes."""
 
     allocate_saved = staticmethod(allocate_saved)
 
     def __init__(self, kernels: GateKernels) -> None:
-        takes_stages = "stage" in inspect.signature(kernels.forward).parameters
-        self.kernels = kernels if takes_stages else _LstmKernels(kernels)
+        self.kernels = kernels
 
     def forward(
         self,
