@@ -5,9 +5,9 @@
 
 namespace fcl::FCL_TARGET::conv {
 
-// A tile of this growth, such as F(3x3, 3x3), errs at most four times as much as a direct
-// convolution, which the documented bounds always allow.
-constexpr double kHarmlessGrowth = 10;
+// A growth whose error is at most 2.5 times a direct convolution's, where the documented bounds allow
+// four times: F(4x4, 3x3), or F(3x3, 3x3) with few channels, whose short sums are more accurate.
+constexpr double harmless_growth(Index channels) { return channels < 64 ? 3.5 : 7.5; }
 
 // Of every `step`th row.
 RowNorms measure_rows(const View<const float, 3>& weight, Index step, Index threads);

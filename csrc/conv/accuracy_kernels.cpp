@@ -60,8 +60,8 @@ RowNorms measure_rows(const View<const float, 3>& weight, Index step, Index thre
 
 double growth_for_result(double square, double noise, double growth) {
   const double allowed = kAllowedError * kAllowedError * square;
-  if (growth <= kHarmlessGrowth || !(noise > allowed)) return 0;
-  return max(0.9 * growth * __builtin_sqrt(allowed / noise), kHarmlessGrowth);
+  if (growth <= harmless_growth(1) || !(noise > allowed)) return 0;
+  return max(0.9 * growth * __builtin_sqrt(allowed / noise), harmless_growth(1));
 }
 
 double growth_for_gradient(const View<float, 3>& gradient, double noise, double growth) {

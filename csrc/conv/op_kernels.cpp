@@ -8,10 +8,10 @@ namespace {
 
 // A convolution's output has no natural scale, so a tile's error is judged against what its
 // quietest pixel sees. On the largest tile, that pixel may be 16 times quieter than the loudest.
-constexpr Tolerance kTolerance{0, 16 * kMaxGrowth, {1, 1}, nullptr};
+constexpr Tolerance kTolerance{0, kMaxGrowth, 16, {1, 1}, nullptr};
 
 // The output's relative error, per unit of growth, as measured on noise.
-constexpr double kUnitError = 5e-8;
+constexpr double kUnitError = 8e-8;
 
 constexpr Index kFirstChannel[] = {0};
 

@@ -55,12 +55,13 @@ struct Epilogue {
   virtual void operator()(const Sums& sums) const = 0;
 };
 
-// How much rounding error the caller can bear. A Winograd tile's error is its growth, times the
-// largest sum that any of its pixels could cause, times float32's precision. That product, less
-// the last factor, may be the larger of `absolute` and of `relative` times the sum that the
-// quietest of its outputs could have. Otherwise the tile falls back to the direct algorithm.
+// How much rounding error the caller can bear. A Winograd tile's error is in proportion to its growth
+// and to the largest sum that any of its pixels could cause. The tile is accurate enough if their
+// product is within `absolute`. It also is if its growth is within `growth`, provided that its quietest
+// output could have a sum within `contrast` of the largest; beyond that, the growth must be smaller
+// in proportion. Any other tile falls back to the direct algorithm.
 struct Tolerance {
-  float absolute, relative;
+  float absolute, growth, contrast;
   float gain[kSources];      // From the norm of a pixel to the size of the sums that it causes.
   const float* sensitivity;  // For each slot, what `absolute` is divided by. Null is 1.
 };

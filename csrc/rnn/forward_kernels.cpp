@@ -99,16 +99,17 @@ class ForwardShard {
 
   void prepare_step(const Group& group, Index turn, Index slot, Range positions) const {
     if (!group.has_frame(turn, slot)) return;
-    if (passes_[0]->reads_norms) hidden_before(turn).measure(slot, positions);
+    if (watches_) hidden_before(turn).measure(slot, positions);
     if (!reads_input_) return;
     input_.read(slot, positions, group.frame(layer_.input, turn, slot));
-    if (passes_[0]->reads_norms || passes_[cell_.stages - 1]->reads_norms)
-      input_.measure(slot, positions);
+    if (watches_) input_.measure(slot, positions);
   }
 
   void take_step(const Group& group, Index turn) {
     for (Index slot = 0; slot < group.size; ++slot) {
-      sensitivity_[slot] = watches_ ? budget_.sensitivity(layer_, carry_, slot) : 1;
+      sensitivity_[slot] = watches_ && group.has_frame(turn, slot)
+                               ? budget_.sensitivity(hidden_before(turn), carry_, slot)
+                               : 1;
       largest_sensitivity_ = max(largest_sensitivity_, sensitivity_[slot]);
     }
     const conv::Tolerance tolerance = budget_.tolerance(sensitivity_);
@@ -159,7 +160,7 @@ class ForwardShard {
   conv::ForwardPass* passes_[kMaxStages];
   ForwardFunction functions_[kMaxStages];
   Index threads_;
-  bool watches_;
+  bool watches_;  // Whether any pass has Winograd tiles, whose guard reads the norms.
   float largest_sensitivity_ = 1;
 };
 

@@ -12,7 +12,7 @@ struct Outcome {
   conv::Report stages, projection;
   // Forward only:
   Notes notes;
-  double restraint;  // How many times longer the plan takes, for the sake of strong weights.
+  double restraint;  // How many times longer the plan takes, for strong weights or a long memory.
 };
 
 struct Kernels {

@@ -53,7 +53,7 @@ class BackwardGuard {
   // which carries a fiftieth of a tile's error into each of the others.
   static constexpr float kOutlierGrowth = 4000, kNoiseGrowth = 400;
   // A weight gradient's relative error, per unit of growth, as measured on noise.
-  static constexpr double kUnitError = 4e-8;
+  static constexpr double kUnitError = 5e-8;
 
   struct Finding {
     Verdict verdict;

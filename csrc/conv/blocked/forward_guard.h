@@ -110,9 +110,9 @@ class ForwardGuard {
       if (sources.maps[source] == nullptr) continue;
       const Floats peak = buffers[source].peak(engine_.plan.points);
       for (Index lane = 0; lane < some.size(); ++lane) {
-        const double bearable = max<double>(absolute_for(tolerance, tiles[lane].slot),
-                                            double(tolerance.relative) * quietest[lane]);
         const double largest_sum = double(peak[lane]) * tolerance.gain[source];
+        const double bearable = max<double>(absolute_for(tolerance, tiles[lane].slot),
+            tolerance.growth * min(double(tolerance.contrast) * quietest[lane], largest_sum));
         const bool is_finite = peak[lane] < __builtin_inff();
         if (is_finite && largest_sum * engine_.plan.growth <= bearable) continue;
         tiles[lane].left_out |= 1 << source;

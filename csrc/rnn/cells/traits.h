@@ -18,14 +18,15 @@ struct CellTraits {
   int first_gate[kMaxStages + 1];  // Of each stage, and then the end.
   int parameters;                  // For each channel, or for each channel and pixel.
   int saved;                       // Values for the backward pass. The carry is the last.
+  int forget_gate;  // Negative unless the carry is a sum, in which errors add up.
   bool carries_hidden;             // Whether the carry is h itself, and the only state.
   bool keeps_input_apart;          // Whether it needs the sums over x and over h separately.
 };
 
 constexpr CellTraits kCells[] = {
-    {"lstm", "ifgo", 4, 1, {0, 4}, 3, 5, false, false},
-    {"gru", "rzn", 3, 2, {0, 2, 3}, 0, 4, true, false},
-    {"gru_reset_after", "rzn", 3, 1, {0, 3}, 1, 5, true, true},
+    {"lstm", "ifgo", 4, 1, {0, 4}, 3, 5, 1, false, false},
+    {"gru", "rzn", 3, 2, {0, 2, 3}, 0, 4, -1, true, false},
+    {"gru_reset_after", "rzn", 3, 1, {0, 3}, 1, 5, -1, true, true},
 };
 constexpr int kCellCount = sizeof(kCells) / sizeof(CellTraits);
 

@@ -63,7 +63,7 @@ class Report(NamedTuple):
 
     def causes(self, sources: tuple[str, ...]) -> list[str]:
         """What kept the pass from its fastest plan."""
-        causes = ["the recurrent weights are very large or not finite"] * (self.restraint > 1)
+        causes = ["the weights or the forget bias are large, or not finite"] * (self.restraint > 1)
         for index, name in enumerate(sources):
             if any(each.fallbacks[index] or each.limits[index] for each in self.convolutions()):
                 causes.append(f"{name} has values too large or too uneven for Winograd tiles")

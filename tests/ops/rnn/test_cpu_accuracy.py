@@ -82,14 +82,11 @@ def test_strong_recurrent_weights_get_a_smaller_tile():
 
 
 @pytest.mark.parametrize("cell", ["lstm", "gru"])
-def test_raw_counts_in_a_few_channels_leave_the_state_on_its_tile(cell):
+def test_raw_counts_in_a_few_channels_cost_little_by_the_model(cell):
     case = Case(cell=cell, **LARGE_MAP | {"in_channels": 3, "hidden_channels": 48})
     operands, options = make_call(case, "cpu")
-    ordinary = outputs_per_tile(operands, options)
     operands.input.data.uniform_(0, 10_000)
-    main = report_of(operands, options).main
-    assert math.prod(main.tile) >= ordinary * 3 // 4
-    assert main.fallbacks == (0, main.tiles, 0)
+    assert 1 < report_of(operands, options).slowdown() < 1.5
 
 
 @pytest.mark.parametrize(("value", "most_tiles"), [(65535.0, 4), (math.nan, 0)])

@@ -43,6 +43,9 @@ def draw_call(seed):
     operands.input.data.copy_(VALUES[kinds[0]](operands.input.shape))
     if operands.h_0 is not None and draw.random() < 0.5:
         operands.h_0.data.copy_(VALUES[kinds[1]](operands.h_0.shape))
+        # A GRU passes it on to the output, where float32 itself cannot hold larger values to 2e-4.
+        if case.cell != "lstm":
+            operands.h_0.data.clamp_(-300, 300)
     for weight, maps in ((operands.weight_ih, operands.input), (operands.weight_hh, operands.h_0)):
         weight.data.copy_(WEIGHTS[kinds[2]](weight.detach()))
         # Saturated gates have gradients of pure rounding noise, in any float32 algorithm.
