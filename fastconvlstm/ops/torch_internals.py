@@ -146,11 +146,6 @@ def autograd_inside_op() -> Iterator[None]:
         yield
 
 
-def scan(step: Callable[[Any, Any], Any], carry: Any, inputs: Any) -> Any:
-    """A loop over the first axis of `inputs` that exports to ONNX's Scan."""
-    return _find("_higher_order_ops.scan")(step, carry, inputs)
-
-
 def flat_scan(step: Callable[..., Any], first: Any, sequences: Any, constants: Any) -> Any:
     """Loops ``step(*carried, *slices, *constants) -> (*carried, *outputs)`` over the first axis."""
     return _find("ops.higher_order.scan")(step, first, sequences, constants)
