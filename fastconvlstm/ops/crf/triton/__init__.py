@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastconvlstm.ops.crf.problem import ALL_FEATURES, Gradients, Problem
+from fastconvlstm.ops.crf.problem import Gradients, Problem
 from fastconvlstm.ops.crf.triton import trial
 from fastconvlstm.ops.crf.triton.faults import MOST_INDICES, record_of
 from fastconvlstm.ops.crf.triton.launches import Launches
@@ -15,7 +15,6 @@ from fastconvlstm.ops.crf.triton.plans import choose_walkers, form_of
 from fastconvlstm.ops.gpu.first_use import check_once
 from fastconvlstm.ops.routes import Route, is_explaining, record
 
-FEATURES = ALL_FEATURES
 _MOST_SOURCES = MOST_INDICES.value
 
 
@@ -23,8 +22,9 @@ def _run(
     query: str, launch: Callable[..., None], problem: Problem, saved: Tensor | None, *others: Any
 ) -> bool:
     """A GPU finds a bad index after this has returned True, so a later call raises the error."""
-    device, (batch, nodes, _) = problem.emissions.device, problem.emissions.shape
-    if device.type == "cuda" and device.index != torch.cuda.current_device():
+    emissions = problem.emissions
+    device, (batch, nodes, _) = emissions.device, emissions.shape
+    if emissions.is_cuda and device.index != torch.cuda.current_device():
         with torch.cuda.device(device):
             return _run(query, launch, problem, saved, *others)
     if batch * nodes > _MOST_SOURCES:

@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs, allow-incomplete-defs
+# mypy: allow-untyped-defs, allow-incomplete-defs, disable-error-code="assignment"
 """Message passing for up to 32 labels: one warp takes a run's nodes in turn, a label to a lane.
 
 A table lives in registers, as a tuple of vectors, and a product is a shuffle and a multiply-add for

@@ -55,14 +55,9 @@ class FaultRecord:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        is_pinned = device.type == "cuda"
-        self.tensor = torch.zeros(6, dtype=torch.int64, device="cpu", pin_memory=is_pinned)
+        self.is_deferred = device.type == "cuda"  # On CPU tensors, a launch runs at once.
+        self.tensor = torch.zeros(6, dtype=torch.int64, device="cpu", pin_memory=self.is_deferred)
         self._fields = self.tensor.numpy()
-
-    @property
-    def is_deferred(self) -> bool:
-        """Whether a fault may arrive after its call. On CPU tensors, a launch runs at once."""
-        return self.device.type == "cuda"
 
     def take(self) -> str | None:
         """The message of the fault that has arrived, if any, which is then forgotten."""

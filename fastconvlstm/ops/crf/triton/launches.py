@@ -31,7 +31,7 @@ def saved_size(problem: Problem, query: str = "forward") -> int:
 
 def _stride(by_row: Tensor | None) -> int:
     """From one row to the next of a tensor that may be a single row for all."""
-    return by_row.shape[1] if by_row is not None and by_row.dim() == 2 else 0
+    return by_row.shape[1] if by_row is not None and by_row.ndim == 2 else 0
 
 
 class Launches:
@@ -66,7 +66,7 @@ class Launches:
     def backward(self, grad_values: Tensor, mean: bool, gradients: Gradients) -> None:
         emissions, transitions, start, end = gradients
         divisor, per_node = self._divisor(grad_values, mean), _stride(start) > 0
-        marginals = emissions.new_empty((self.runs, self.nodes, self.size))
+        marginals = emissions.new_empty(self.runs * self.nodes * self.size)
         self._go_down(marginals)
 
         rows = self.batch * count_blocks(self.nodes, self.plans.nodes.rows)
@@ -101,7 +101,7 @@ class Launches:
 
     def _divisor(self, values: Tensor, mean: bool) -> int:
         """Of the samples' sum, or 0 if they are not summed."""
-        return 0 if values.dim() else self.batch if mean else 1
+        return 0 if values.ndim else self.batch if mean else 1
 
     def _go_up(self, values: Tensor | None = None, divisor: int = 0) -> None:
         problem, plan = self.problem, self.plans.prepare
@@ -164,7 +164,7 @@ class Launches:
         self, marginals: Tensor, grad_values: Tensor | None, divisor: int, result: Tensor
     ) -> Tensor:
         """Returns `result`, or if its sums are split to fill the card, the parts to add up."""
-        problem, by_source = self.problem, result.dim() == 4
+        problem, by_source = self.problem, result.ndim == 4
         plan = self.plans.pairs_by_source if by_source else self.plans.pairs_by_table
         slots = result.numel() // self.size**2
         stride = slots if by_source or problem.edge_types is None else 1
@@ -185,11 +185,8 @@ class Launches:
         self, parts: tuple[Tensor | None, ...], results: tuple[Tensor | None, ...]
     ) -> None:
         """Adds up the parts of three gradients in one launch."""
-        plan = self.plans.parts
-        sizes, programs = [], 0
+        sizes: list[int] = []
         for part, result in zip(parts, results, strict=True):
-            width = 0 if part is None or result is None else result.numel()
-            sizes += [0 if part is None else part.numel(), width]
-            programs = max(programs, count_blocks(width, plan.labels))
-        if programs:
-            add_parts.launch(programs, (*parts, *results), sizes, plan)
+            sizes += (0, 0) if part is None or result is None else (part.numel(), result.numel())
+        if programs := count_blocks(max(sizes[1::2]), self.plans.parts.labels):
+            add_parts.launch(programs, (*parts, *results), sizes, self.plans.parts)

@@ -50,14 +50,17 @@ class Form(NamedTuple):
     reverse: bool
 
 
+_intern_form = functools.cache(Form)  # A look-up is quicker than a new named tuple.
+
+
 def form_of(problem: Problem) -> Form:
     parents, types = problem.parents, problem.edge_types
-    return Form(
+    return _intern_form(
         problem.emissions.shape[2],
-        problem.emissions.dtype.itemsize,
-        problem.transitions.dim(),
-        0 if parents is None else parents.dim(),
-        0 if types is None else types.dim(),
+        problem.emissions.itemsize,
+        problem.transitions.ndim,
+        0 if parents is None else parents.ndim,
+        0 if types is None else types.ndim,
         problem.reverse,
     )
 
@@ -145,7 +148,10 @@ class Walkers(NamedTuple):
         return ", or on wide trees ".join(names)
 
 
+WARP_ALONE, LEVEL_ALONE, BOTH = Walkers(True, False), Walkers(False, True), Walkers(True, True)
+
+
 def choose_walkers(form: Form, nodes: int) -> Walkers:
     if form.size > MOST_LABELS_BY_WARP:
-        return Walkers(False, True)
-    return Walkers(True, form.parent_axes > 0 and nodes > MOST_NODES_BY_WARP_ALONE)
+        return LEVEL_ALONE
+    return BOTH if form.parent_axes > 0 and nodes > MOST_NODES_BY_WARP_ALONE else WARP_ALONE

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from fastconvlstm.ops.crf import reference
 from fastconvlstm.ops.crf.problem import UNKNOWN_LABEL, Gradients, Problem
@@ -24,13 +25,14 @@ def make_like(problem: Problem, is_wide: bool) -> Problem:
     def scores(*shape: int) -> Tensor:
         return torch.randn(shape, generator=generator, dtype=problem.emissions.dtype, device="cpu")
 
-    def cut(full: Tensor, like: Tensor | None) -> Any:
+    def cut(full: Any, like: Tensor | None) -> Any:
         return None if like is None else full[(0,) * (full.dim() - like.dim())].contiguous()
 
     emissions, labels = (
         scores(_BATCH, nodes, size),
         torch.full((_BATCH, nodes), size - 1, device="cpu"),
     )
+    emissions[0] *= 4  # With few likely labels, rounding will not change a draw.
     emissions[1] *= 40
     labels[1, 1] = UNKNOWN_LABEL
     mask = (node != 2).repeat(_BATCH, 1)
@@ -96,5 +98,7 @@ def compare(
         )
         launches = Launches(moved, form, walkers, record_of(device).tensor, None, query == "decode")
         for name, pair in _run_both(query, small, launches).items():
-            pairs[f"{name} of a wide tree" if is_wide else name] = pair
+            # A result may be nothing but rounding, so a 1 gives its error a scale.
+            found, expected = (pad(each.flatten(), (0, 1), value=1) for each in pair)
+            pairs[f"{name} of a wide tree" if is_wide else name] = found, expected
     return pairs

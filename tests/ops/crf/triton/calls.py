@@ -7,12 +7,12 @@ import torch
 
 import fastconvlstm
 from fastconvlstm.ops.crf import triton as kernels
-from fastconvlstm.ops.crf.triton.plans import Walkers
+from fastconvlstm.ops.crf.triton import plans
 from tests.ops.crf import cases
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 QUERIES = ("loss", "marginals", "pair marginals", "decoded", "samples")
-WALKERS = {"warp": Walkers(True, False), "level": Walkers(False, True), "both": Walkers(True, True)}
+WALKERS = {"warp": plans.WARP_ALONE, "level": plans.LEVEL_ALONE, "both": plans.BOTH}
 # One shared tree and table. Scores so far apart make some sums distant, and leave others ordinary.
 PLAIN = {
     **dict.fromkeys(("chain", "edge_types", "constraints", "label_sets"), False),

@@ -84,8 +84,8 @@ def test_the_only_path_may_be_a_distant_one(walkers):
     ],
 )
 def test_a_bad_index_gives_nan_and_then_an_error(name, value, message, monkeypatch):
-    monkeypatch.setattr(faults.FaultRecord, "is_deferred", True)
     scores = torch.zeros(2, 2, 2, device=DEVICE), torch.zeros(1, 2, 2, device=DEVICE)
+    monkeypatch.setattr(faults.record_of(scores[0].device), "is_deferred", True)
     good = {"parents": [-1, 0], "labels": [[0, 1], [1, 0]], "edge_types": [0, 0]}
 
     def losses(**changes):
@@ -122,8 +122,9 @@ def test_too_many_nodes_are_refused_at_once():
 
 def test_a_configuration_is_checked_when_first_used(monkeypatch):
     monkeypatch.setattr(first_use, "_passed", set())
-    monkeypatch.setattr(first_use, "_can_check", lambda device: True)
+    monkeypatch.setattr(first_use, "CHECKED_DEVICE", DEVICE)
     monkeypatch.setattr(first_use, "_name_card", str)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
     scores = torch.zeros(1, 1, 2, device=DEVICE), torch.zeros(2, 2, device=DEVICE)
 
     def spoil(self, result, marginals=launches.Launches.marginals):
