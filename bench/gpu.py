@@ -1,12 +1,17 @@
 """What only a run on a card needs: CUDA graphs, cuDNN's tuning, peak memory and the roofline."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from bench.registry import Builder, Call
+from bench.registry import Builder, Call, Workload
+from bench.report import OURS, Result
+from bench.tables import Columns, speed_tables
+
+IN_GRAPH = " in a graph"
 
 
 def capture(call: Call) -> Call:
@@ -31,6 +36,26 @@ def in_graph(build: Builder) -> Call:
     """The capture waits for the first call, so that it warms nothing up for other contenders."""
     replay = functools.cache(functools.partial(capture, build()))
     return lambda: replay()()
+
+
+def with_graphs(workload: Workload, names: Iterable[str]) -> Workload:
+    """Adds a contender that replays a CUDA graph for each of `names`."""
+    usual = workload.contenders
+    graphed = {name + IN_GRAPH: functools.partial(in_graph, usual[name]) for name in names}
+    return replace(workload, contenders={**usual, **graphed})
+
+
+def tables(results: Sequence[Result], columns: Columns) -> str:
+    """Each mode twice: with no contender in a CUDA graph, and with every one free to use one."""
+    views = []
+    for result in results:
+        called = {name: time for name, time in result.seconds.items() if IN_GRAPH not in name}
+        views.append(replace(result, seconds=called))
+        free = dict(result.seconds)
+        free[OURS] = free.pop(OURS + IN_GRAPH, free[OURS])
+        mode = f"{result.mode} with CUDA graphs"
+        views.append(replace(result, mode=mode, seconds=free, peak_bytes={}, first_call_seconds={}))
+    return speed_tables(views, columns)
 
 
 def with_tuned_cudnn(build: Builder) -> Call:

@@ -1,7 +1,7 @@
 """Layers of published models on a GPU, under bfloat16 autocast."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -13,9 +13,7 @@ from bench.convlstm.case import MODES, TRAINING, Case
 from bench.convlstm.workloads import PUBLISHED_FOR_GPU, workload
 from bench.registry import Builder, Settings, Suite, Workload
 from bench.report import OURS, Result
-from bench.tables import Columns, format_bytes, speed_tables
-
-IN_GRAPH = " in a graph"
+from bench.tables import Columns, format_bytes
 
 
 def least_bytes(case: Case, mode: str) -> float:
@@ -34,9 +32,8 @@ def gpu_workload(name: str, case: Case, mode: str) -> Workload:
         contender: build if contender == OURS else partial(gpu.with_tuned_cudnn, build)
         for contender, build in base.contenders.items()
     }
-    for contender in (OURS, "channels-last", "compiled"):
-        contenders[contender + IN_GRAPH] = partial(gpu.in_graph, contenders[contender])
-    return replace(base, contenders=contenders, least_bytes=least_bytes(case, mode))
+    tuned = replace(base, contenders=contenders, least_bytes=least_bytes(case, mode))
+    return gpu.with_graphs(tuned, (OURS, "channels-last", "hoisted channels-last", "compiled"))
 
 
 def workloads(settings: Settings) -> Iterator[Workload]:
@@ -44,19 +41,6 @@ def workloads(settings: Settings) -> Iterator[Workload]:
         for name, case in PUBLISHED_FOR_GPU.items():
             case = replace(case, device=settings.device, autocast=torch.bfloat16)
             yield gpu_workload(name, case, mode)
-
-
-def tables(results: Sequence[Result], columns: Columns) -> str:
-    """Each mode twice: with no contender in a CUDA graph, and with every one free to use one."""
-    views = []
-    for result in results:
-        called = {name: time for name, time in result.seconds.items() if IN_GRAPH not in name}
-        views.append(replace(result, seconds=called))
-        free = dict(result.seconds)
-        free[OURS] = free.pop(OURS + IN_GRAPH, free[OURS])
-        mode = f"{result.mode} with CUDA graphs"
-        views.append(replace(result, mode=mode, seconds=free, peak_bytes={}, first_call_seconds={}))
-    return speed_tables(views, columns)
 
 
 def _memory(result: Result) -> str:
@@ -75,4 +59,4 @@ COLUMNS: Columns = {
     "Peak memory (of the peer's)": _memory,
     "First call": _first_call,
 }
-SUITE = Suite(workloads, devices=("cuda",), columns=COLUMNS, tables=tables)
+SUITE = Suite(workloads, devices=("cuda",), columns=COLUMNS, tables=gpu.tables)

@@ -1,6 +1,6 @@
-"""The GPU benchmark and the tile sweep, with the CPU and the interpreter standing in for a card."""
+"""The GPU benchmark and the tile sweep, with the CPU standing in for a card."""
 
-import math
+import json
 from functools import partial
 from types import SimpleNamespace
 
@@ -15,7 +15,6 @@ from bench.registry import render
 from bench.report import OURS, Report, Result
 from bench.suites import convlstm_gpu
 from bench.timing import time_workload
-from fastconvlstm.ops.rnn.triton import launch, plans
 from fastconvlstm.ops.rnn.triton.tiles import Table, Tile
 
 
@@ -38,8 +37,8 @@ def test_a_workload_is_checked_timed_and_set_against_the_roofline(mode, no_graph
     benchmark = SimpleNamespace(pedantic=lambda run, **_: run(), stats=None)
     time_workload(benchmark, workload, result, "cpu", 0.0)
     assert set(result.seconds) == {
-        *(OURS, "eager", "channels-last"),
-        *(f"{OURS} in a graph", "channels-last in a graph"),
+        *(OURS, "eager", "channels-last", "hoisted", "hoisted channels-last"),
+        *(f"{OURS} in a graph", "channels-last in a graph", "hoisted channels-last in a graph"),
     }
     flop_rate, byte_rate = gpu.measure_ceilings("cpu")
     assert result.floor_seconds == max(
@@ -62,25 +61,21 @@ def test_graphs_are_compared_only_with_what_may_use_them():
 def test_the_sweep_keeps_the_tiles_that_serve_all_layers_best(monkeypatch):
     monkeypatch.setattr(tune_gpu, "TABLE_LENGTH", 2)
     timings = [
-        {"small": 1.0, "middling": 1.5, "large": 4.0, "too large": math.inf},
+        {"small": 1.0, "middling": 1.5, "large": 4.0},
         {"small": 4.0, "middling": 1.5, "large": 1.0, "too large": 0.1},
     ]
     assert tune_gpu.choose_tiles(timings) == ("small", "large")
 
 
-@pytest.mark.skipif(not launch.INTERPRETED, reason="`make tune-gpu` is the real thing")
-def test_the_sweep_runs_each_candidate_and_prints_a_table(monkeypatch):
-    tiles = [Tile(64, 16, 32, 4, 3), Tile(64, 32, 32, 4, 3)]
-    monkeypatch.setattr(tune_gpu, "candidates", lambda *_: tiles)
-    monkeypatch.setattr(tune_gpu, "TABLE_LENGTH", 1)
-
-    def favour_wide_forward_and_narrow_backward(call):
-        layer, _ = tune_gpu.make_pass(case, torch.float32, backward=False)
-        return plans.plan_fused(layer, True).channels / plans.plan_fused(layer, False).channels
-
-    monkeypatch.setattr(tune_gpu, "time_call", favour_wide_forward_and_narrow_backward)
-    case = Case(1, 2, 2, 2, (3, 3), 1)
-    forward, backward, table = tune_gpu.tune({"tiny": case}, "tf32", [3])
-    assert cells(forward, "tiny")[0][4] == str(tuple(tiles[1]))
-    assert cells(backward, "tiny")[0][4] == str(tuple(tiles[0]))
-    assert table == repr(Table(128, (tiles[1],), (tiles[0],)))
+def test_a_saved_sweep_gives_an_entry_for_the_tables(tmp_path):
+    wide, narrow = Tile(64, 128, 32, 4, 3), Tile(64, 16, 32, 4, 3)
+    sweeps = [
+        tune_gpu.Sweep(9, "tf32", "tiny", False, 128, [(narrow, 1.0)], {"Best": "outdated"}),
+        tune_gpu.Sweep(9, "tf32", "tiny", False, 128, [(wide, 1.0)], {"Best": "1 us"}),
+        tune_gpu.Sweep(9, "tf32", "tiny", True, 128, [(narrow, 1.0)], {"Best": "2 us"}),
+    ]
+    path = tmp_path / "sweeps"
+    path.write_text("".join(json.dumps(each) + "\n" for each in sweeps))
+    text = tune_gpu.render(tune_gpu.load(path))
+    assert cells(text, "tiny") == [["tiny", "1 us"], ["tiny", "2 us"]]
+    assert text.endswith(f"`(9, 'tf32'): {Table(128, (wide,), (narrow,))},`")
