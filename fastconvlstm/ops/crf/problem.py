@@ -6,9 +6,6 @@ from torch import Tensor
 
 UNKNOWN_LABEL = -100
 
-# What a back end may leave to `lowering.py`, which rewrites it in plainer terms.
-ALL_FEATURES = frozenset(("chain", "constraints", "edge_types", "label_sets"))
-
 
 class Problem(NamedTuple):
     """A batch of forests. The scores come first, and share one dtype: float32 or float64.
