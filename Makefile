@@ -8,7 +8,6 @@ ARGS ?=
 OLDEST_VENV ?= .venv-oldest
 # Torch 2.10 brings triton 3.6, whose interpreter needs this NumPy.
 OLDEST := 'torch==2.10.*' 'numpy<2.4'
-TOOL ?= memcheck
 # The sanitizers' runtimes are GCC's.
 GCC ?= g++
 
@@ -20,15 +19,8 @@ NATIVE_SOURCES := $(shell find csrc -name '*.cpp' -o -name '*.h')
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard cmake/*) $(NATIVE_SOURCES) \
 	$(shell find csrc -type d)
 
-# Builds the extension with CMake alone: $(call cmake_build,PYTHON,FOLDER,OPTIONS).
-cmake_build = cmake -S . -B $(2) -DFASTCONVLSTM_REQUIRE_KERNELS=ON $(3) \
-	-DPython_EXECUTABLE="$$($(1) -c 'import sys; print(sys.executable)')" \
-	-Dpybind11_DIR="$$($(1) -m pybind11 --cmakedir)" && \
-	cmake --build $(2) --parallel "$$(getconf _NPROCESSORS_ONLN)"
-
 .PHONY: help setup demo docs lint test test-sanitize test-sanitize-quick test-emulated test-package
-.PHONY: bench bench-publish
-.PHONY: test-oldest test-gpu sanitize-gpu bench-gpu tune-gpu build-for-gpu has-gpu build-in-place
+.PHONY: test-oldest bench bench-publish gpu
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-14s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -63,8 +55,10 @@ test-sanitize-quick: TESTS = --cases 3 tests/ops/*/test_cpu*.py
 test-sanitize: TESTS = tests/ops
 test-sanitize: ## Run all the C++ kernels' tests under ASan and UBSan
 test-sanitize test-sanitize-quick: setup
-	$(call cmake_build,"$(BIN)/python",build/$@,-GNinja -DCMAKE_CXX_COMPILER=$(GCC) \
-	-DCMAKE_BUILD_TYPE=RelWithDebInfo -DFASTCONVLSTM_SANITIZE=ON -DFASTCONVLSTM_TARGETS=$(TARGETS))
+	"$(BIN)/cmake" -S . -B build/$@ -GNinja -DCMAKE_CXX_COMPILER=$(GCC) -DCMAKE_BUILD_TYPE=RelWithDebInfo \
+	-DFASTCONVLSTM_SANITIZE=ON -DFASTCONVLSTM_TARGETS=$(TARGETS) -DPython_EXECUTABLE="$(BIN)/python" \
+	-Dpybind11_DIR="$$("$(BIN)/python" -m pybind11 --cmakedir)"
+	"$(BIN)/cmake" --build build/$@
 	LD_PRELOAD="$(ASAN) $$($(GCC) -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 UBSAN_OPTIONS=print_stacktrace=1 \
 	"$(BIN)/python" .ci/run_sanitized.py build/$@ --capture=sys -p no:benchmark $(TESTS) \
@@ -89,34 +83,9 @@ test-oldest: ## Test the ops and layers on the oldest supported torch and triton
 	OMP_NUM_THREADS=1 "$(OLDEST_VENV)/bin/python" -m pytest -n 2 --dist worksteal tests/ops tests/nn \
 	-k "not onnx" $(ARGS)
 
-# These install nothing and need no network. docs/gpu.md lists what $(PYTHON) must already have.
-test-gpu: build-for-gpu ## Run the Triton kernels' tests on a card
-	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -n auto --maxprocesses 8 --dist worksteal -p no:benchmark \
-	tests/ops tests/nn -k "(gpu or triton) and not test_compiled" $(ARGS)
-
-# Without torch's caching, every tensor is an allocation whose edges the tool can see.
-sanitize-gpu: build-for-gpu ## Run the kernels under compute-sanitizer; TOOL=racecheck picks a tool
-	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $(TOOL) --error-exitcode 1 \
-	$(PYTHON) -m pytest -p no:benchmark \
-	tests/ops/rnn/triton/test_kernels.py -k "tile or shared or padding or cell" $(ARGS)
-
-# The compilers' caches start empty, so that a first call's time is what a new user sees.
-bench-gpu: build-for-gpu ## Run the GPU benchmarks, and print and save their tables
-	caches=$$(mktemp -d) && trap 'rm -rf "$$caches"' EXIT && \
-	TRITON_CACHE_DIR="$$caches/triton" TORCHINDUCTOR_CACHE_DIR="$$caches/inductor" \
-	$(PYTHON) -m bench --device cuda $(or $(ARGS),convlstm_gpu crf)
-
-tune-gpu: build-for-gpu ## Time candidate tiles, and print the best table for this card
-	$(PYTHON) -m bench.tune_gpu $(ARGS)
-
-build-for-gpu: has-gpu build-in-place
-
-has-gpu:
-	@$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch finds no CUDA device")'
-
-build-in-place:
-	$(call cmake_build,$(PYTHON),build/in-place,-DCMAKE_BUILD_TYPE=Release)
-	cmake --install build/in-place --prefix .
+# This installs nothing and needs no network. docs/gpu-testing.md lists what $(PYTHON) must have.
+gpu: ## Test, time and tune on a card; ARGS names the folder and any stages
+	$(PYTHON) -m bench.card $(or $(ARGS),runs/card)
 
 # The environment holds one build at a time, which its `installed-*` file names. Each kind of build
 # keeps its own folder and the build tools stay installed, so only changed files are compiled again.
