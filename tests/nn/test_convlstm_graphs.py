@@ -54,7 +54,7 @@ def test_one_graph_serves_any_batch_and_length(kind, options):
 def test_one_graph_serves_any_map_size_behind_a_stride():
     cell, counter = ConvGRUCell(3, 5, stride=2), CompileCounterWithBackend("aot_eager")
     compiled = torch.compile(cell, fullgraph=True, dynamic=True, backend=counter)
-    for size in (9, 11, 12, 14):  # "same" pads odd and even sizes differently.
+    for size in (13, 11, 12, 14):  # "same" pads odd and even sizes differently.
         frame = torch.randn(2, 3, size, size + 7)
         hidden = cell(frame).detach()
         assert_same(compiled(frame, hidden), cell(frame, hidden))

@@ -14,7 +14,6 @@ from fastconvlstm.ops.weight_cache import Slot
 
 # The kernels number these by position.
 ACTIVATIONS = ("sigmoid", "tanh", "relu", "hard_sigmoid", "hard_sigmoid_keras2", "identity")
-PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
 
 # Where a back end may keep packed weights between calls. None outside `cached_weights()`.
 Cache = Slot | None
