@@ -48,7 +48,7 @@ class Kernel:
     """Decorates a function of pointers, then integers with a Triton type, then a constexpr plan.
 
     The plan is a named tuple of all that the kernel is compiled for, with `warps`, `stages` and
-    optionally `max_registers`.
+    optionally `max_registers`. Triton 3.6 can index a tuple in it, but cannot pass one on whole.
 
     Left alone, Triton compiles again whenever an integer or an address becomes a multiple of 16 or
     stops being one, and spends longer on finding that out than a small step takes to run.

@@ -23,17 +23,16 @@ from fastconvlstm.ops.rnn.triton.gemm import add_convolution, take_columns
 
 
 @triton.jit
-def _find_filters(first_channel, POSITIONS: tl.constexpr, PLAN: tl.constexpr):
+def _find_filters(first_channel, OF_INPUT: tl.constexpr, PLAN: tl.constexpr):
     """The weight's row for each column: the tile's channels, once for each of the stage's sums.
 
     Channels past the end repeat the last. A sum that the weight has no part in gets negative rows.
     """
-    columns = tl.arange(0, len(POSITIONS) * PLAN.channels)
+    columns = tl.arange(0, len(PLAN.input_positions) * PLAN.channels)
     filters = tl.minimum(first_channel + columns % PLAN.channels, PLAN.hidden_channels - 1)
-    for index in tl.static_range(len(POSITIONS)):
-        filters += tl.where(
-            columns // PLAN.channels == index, POSITIONS[index] * PLAN.hidden_channels, 0
-        )
+    for index in tl.static_range(len(PLAN.input_positions)):
+        position = PLAN.input_positions[index] if OF_INPUT else PLAN.weight_positions[index]
+        filters += tl.where(columns // PLAN.channels == index, position * PLAN.hidden_channels, 0)
     return filters
 
 
@@ -70,13 +69,13 @@ def forward_step(
         products = tl.zeros((PLAN.rows, OWN * PLAN.channels), tl.float32)
         where = (tl.minimum(rows, row_count - 1), map_size)
         if frames is not None:
-            factors = (frames, weight_ih, _find_filters(first_channel, PLAN.input_positions, PLAN))
+            factors = (frames, weight_ih, _find_filters(first_channel, True, PLAN))
             terms: tl.constexpr = PLAN.taps * PLAN.in_channels
             products = add_convolution(
                 products, *factors, *where, 0, terms, PLAN.in_channels, PLAN, False
             )
         if weight_hh is not None:
-            factors = (hidden, weight_hh, _find_filters(first_channel, PLAN.weight_positions, PLAN))
+            factors = (hidden, weight_hh, _find_filters(first_channel, False, PLAN))
             products = add_convolution(products, *factors, *where, 0, hidden_terms, C, PLAN, False)
 
     PARTS: tl.constexpr = PLAN.channels // PLAN.part

@@ -68,7 +68,8 @@ def _copy(program, separate, joined, pixels, stride, INDEX: tl.constexpr, PLAN: 
             None,
             (1, channels, PLAN.widths[INDEX % 2], PLAN.widths[0] + PLAN.widths[1], pixels),
             strides,
-            PLAN.tiles[INDEX],
+            PLAN.tiles[INDEX][0],
+            PLAN.tiles[INDEX][1],
             PLAN.joins,
             PLAN.to_tf32 and INDEX >= 2,
         )

@@ -52,7 +52,16 @@ def copy_maps(
     else:
         strides = (step_stride * unit, batch_stride * unit, outer_stride * unit, 1)
     transpose_tile(
-        tl.program_id(0), maps, nhwc, mask, sizes, strides, PLAN.tile, PLAN.to_nhwc, PLAN.to_tf32
+        tl.program_id(0),
+        maps,
+        nhwc,
+        mask,
+        sizes,
+        strides,
+        PLAN.tile[0],
+        PLAN.tile[1],
+        PLAN.to_nhwc,
+        PLAN.to_tf32,
     )
 
 

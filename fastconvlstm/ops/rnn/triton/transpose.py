@@ -26,16 +26,17 @@ def transpose_tile(
     mask,
     sizes,
     strides,
-    TILE: tl.constexpr,
+    PIXELS: tl.constexpr,
+    CHANNELS: tl.constexpr,
     TO_NHWC: tl.constexpr,
     TO_TF32: tl.constexpr,
 ):
     """`nhwc` has `width` channels, of which the maps have the first, in rows `pitch` apart."""
     batch, channel_count, width, pitch, pixel_count = sizes
     step_stride, batch_stride, channel_stride, pixel_stride = strides
-    across, down = (width + TILE[1] - 1) // TILE[1], (pixel_count + TILE[0] - 1) // TILE[0]
-    channels = (program % across * TILE[1] + tl.arange(0, TILE[1]))[None, :]
-    pixels = (program // across % down * TILE[0] + tl.arange(0, TILE[0]))[:, None]
+    across, down = (width + CHANNELS - 1) // CHANNELS, (pixel_count + PIXELS - 1) // PIXELS
+    channels = (program % across * CHANNELS + tl.arange(0, CHANNELS))[None, :]
+    pixels = (program // across % down * PIXELS + tl.arange(0, PIXELS))[:, None]
     frame = program // across // down
 
     maps += (frame // batch).to(tl.int64) * step_stride
