@@ -166,13 +166,6 @@ def disown(view: Tensor) -> Tensor:
     return unsafe_view(view, view.shape)
 
 
-def stack_states(states: Sequence[Tensor]) -> Tensor:
-    """`torch.stack`, which need not copy a lone temporary."""
-    if len(states) > 1 or torch.compiler.is_compiling() or active_transform():
-        return torch.stack(list(states))
-    return unsafe_view(states[0], (1, *states[0].shape))
-
-
 def join_channels(sequences: list[Tensor], batch_major: bool) -> Tensor:
     """Joins (T, B, C, ...) tensors, keeping the layout that `Options.batch_major` describes."""
     if len(sequences) == 1:

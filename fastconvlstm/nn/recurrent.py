@@ -83,7 +83,7 @@ class Recurrent(nn.Module):
             found = {name: getattr(self, name) for name in names}
         return found[of_input], found[of_hidden], found[bias], found[own]
 
-    def _settings(self) -> Settings:
+    def _settings(self, **others: bool) -> Settings:
         cell = self._cell()
         geometry = resolve_geometry(self.stride, self.padding, self.dilation, self.map_axes)
         return Settings(
@@ -93,6 +93,7 @@ class Recurrent(nn.Module):
             self.gate_activation,
             self.padding_mode,
             geometry,
+            **others,
         )
 
     def _check_call(self, input: object, weight_hh: Tensor) -> None:

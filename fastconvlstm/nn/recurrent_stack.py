@@ -19,7 +19,6 @@ from fastconvlstm.functional.sequences import (
     from_time_first,
     join_channels,
     pad_packed,
-    stack_states,
     to_batch,
 )
 from fastconvlstm.nn.recurrent import Arguments, Recurrent
@@ -93,7 +92,7 @@ class RecurrentStack(Recurrent):
             input, hx, lengths, mask, steps, batch_first, self._cell(), self.map_axes, stacked
         )
         unstacked = [[None] * stacked if each is None else each.unbind(0) for each in batch.states]
-        settings = self._settings()._replace(
+        settings = self._settings(
             return_sequences=True, batch_major=batch_first, recompute=self.recompute
         )
         run = self._run_in_spans if self._runs_in_spans(batch, weights) else self._run
@@ -101,7 +100,7 @@ class RecurrentStack(Recurrent):
 
         if not batch.batched:
             ends = [tuple(state.squeeze(0) for state in states) for states in ends]
-        final = to_hx([stack_states(states) for states in zip(*ends, strict=True)])
+        final = to_hx([torch.stack(states) for states in zip(*ends, strict=True)])
         if output is None:
             last_layer = [states[0] for states in ends[-1 - self.bidirectional :]]
             return torch.cat(last_layer, int(batch.batched)), final
