@@ -101,7 +101,7 @@ Gold<T>::Gold(const Call<T>& call, GoldLabels given) : call_(call), given_(given
   call.route.unknown_nodes = all_unknown_ = std::accumulate(unknown, unknown + batch, Index(0));
 }
 
-// A node of the smaller CRF was measured to cost about twice as much as one of the whole.
+// A node of the smaller CRF costs about twice as much as one of the whole, with its set-up.
 template <class T>
 bool Gold<T>::is_mostly_unknown() const {
   return 2 * all_unknown_ > call_.structure.batch * call_.structure.nodes;

@@ -17,10 +17,12 @@ constexpr Index kOverheadPerVector = 60;
 constexpr Index kRowsPerPreparation = 16;
 // A job keeps no more prepared scores than this, which is 16 MB of floats.
 constexpr Index kMostKeptScores = 4 << 20;
+// Each also has a few kilobytes of rows. A block has too few edges to return to more than these.
+constexpr Index kMostKeptTables = 2048;
 // A few chains leave the general passes waiting for each step's result. The chain kernels wait
 // less, but do about six times the arithmetic for a pair of labels.
 constexpr Index kMostChainLabels = 16, kMostChainVectors = 2;
-// On AVX2 the two ways were measured to tie at 5 samples of one vector, and at 3 of two.
+// On AVX2 the two ways take about the same time at 5 samples of one vector, or 3 of two.
 constexpr Index kMostChainVectorsInBatch = 5;
 
 Index divide_up(Index a, Index b) { return (a + b - 1) / b; }
@@ -68,8 +70,9 @@ void plan_tables(const Structure& structure, Plan& plan) {
   const Index rows_per_table = plan.rows * structure.nodes / structure.table_count;
   const bool returns_to_tables = structure.tables == Tables::kByType ||
                                  (structure.tables == Tables::kPerEdge && structure.own_trees);
-  plan.keeps_tables = returns_to_tables && rows_per_table >= 2 &&
-                      structure.table_count <= kMostKeptScores / table_size(structure);
+  plan.keeps_tables =
+      returns_to_tables && rows_per_table >= 2 &&
+      structure.table_count <= std::min(kMostKeptTables, kMostKeptScores / table_size(structure));
   plan.reuses_tables =
       rows_per_table >= kRowsPerPreparation &&
       (structure.tables == Tables::kShared || plan.keeps_tables || has_table_per_step(structure));

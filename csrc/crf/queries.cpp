@@ -1,8 +1,6 @@
 #include "crf/queries.h"
 
 #include <numeric>
-#include <stdexcept>
-#include <string>
 #include <type_traits>
 #include <utility>
 
@@ -14,24 +12,6 @@
 
 namespace fcl::tree_crf {
 namespace {
-
-// So that a note of the count is exact in a float.
-constexpr Index kMostThreads = 4096;
-
-// The notes, counted from the end of a saved array. Each sample's total comes before them.
-enum Note { kMethod = 1, kThreads, kLanes };
-
-template <class T>
-T* totals_in(Saved<T> saved, Index batch) {
-  return saved.data + saved.size - kSavedNotes - batch;
-}
-
-template <class T, class Value>
-void check_size(const Call<T>& call, Saved<Value> saved) {
-  if (!saved.data || saved.size >= saved_size(call)) return;
-  throw std::invalid_argument("saved: expected at least " + std::to_string(saved_size(call)) +
-                              " values, got " + std::to_string(saved.size));
-}
 
 template <class T>
 constexpr T kOne = 1;
@@ -86,10 +66,9 @@ bool Queries<T>::run_backward(Choices choices, Scores<T> gradients, const Body& 
 template <class T>
 template <class Forward>
 bool Queries<T>::resume(Saved<const T>& saved, const Forward& forward) {
-  const T* notes = saved.data + saved.size;
-  if (saved.size >= kSavedNotes && notes[-kLanes] == T(kernels_.tree.lanes) &&
-      notes[-kThreads] >= 1 && notes[-kThreads] <= kMostThreads) {
-    threads_ = Index(notes[-kThreads]);
+  if (const auto notes = saved.read_notes(); notes && notes->lanes == kernels_.tree.lanes) {
+    threads_ = notes->threads;
+    method_ = notes->method;
     return true;
   }
   T* room = allocate<T>(workspace_, saved.size);
@@ -116,14 +95,8 @@ bool Queries<T>::try_binary(const Call<T>& call, const Body& body) {
 }
 
 template <class T>
-void Queries<T>::write_notes(Saved<T> saved, Method method) const {
-  // Only a total's kind matters later, and a finite one might not be finite as a float.
-  std::transform(totals_, totals_ + batch_, totals_in(saved, batch_),
-                 [](double total) { return T(__builtin_isfinite(total) ? 0 : total); });
-  T* notes = saved.data + saved.size;
-  notes[-kMethod] = T(int(method));
-  notes[-kThreads] = T(threads_);
-  notes[-kLanes] = T(kernels_.tree.lanes);
+void Queries<T>::write_notes(Saved<T> saved) const {
+  saved.write(totals_, batch_, {method_, threads_, kernels_.tree.lanes});
 }
 
 template <class T>
@@ -139,21 +112,18 @@ T* Queries<T>::find_scales(const Total* totals, Values<const T> grad) {
 }
 
 template <class T>
-bool Queries<T>::find_log_partitions(const Call<T>& call, T* planes, Method* method) {
-  *method = Method::kBinary;
-  if (try_binary(call, [&](auto& of_floats) {
-        return kernels_.binary.forward(of_floats, nullptr, totals_, planes);
-      })) {
-    return true;
-  }
-  *method = Method::kAsPlanned;
-  return kernels_.sums(call.plan).log_partition(call, totals_, planes);
+bool Queries<T>::find_log_partitions(const Call<T>& call, T* planes) {
+  const bool is_binary = try_binary(call, [&](auto& of_floats) {
+    return kernels_.binary.forward(of_floats, nullptr, totals_, planes);
+  });
+  method_ = is_binary ? Method::kBinary : Method::kAsPlanned;
+  return is_binary || kernels_.sums(call.plan).log_partition(call, totals_, planes);
 }
 
 template <class T>
-bool Queries<T>::find_gradients(const Call<T>& call, Method method, const Backward<T>& backward) {
-  if (method != Method::kAsPlanned && try_binary(call, [&](auto& of_floats) {
-        return kernels_.binary.gradients(of_floats, method == Method::kBinaryLoss, backward);
+bool Queries<T>::find_gradients(const Call<T>& call, const Backward<T>& backward) {
+  if (method_ != Method::kAsPlanned && try_binary(call, [&](auto& of_floats) {
+        return kernels_.binary.gradients(of_floats, method_ == Method::kBinaryLoss, backward);
       })) {
     return true;
   }
@@ -163,14 +133,14 @@ bool Queries<T>::find_gradients(const Call<T>& call, Method method, const Backwa
 template <class T>
 bool Queries<T>::forward(Values<T> values, Saved<T> saved) {
   return run(Choices::kAll, [&](const Call<T>& call) {
-    check_size(call, saved);
+    saved.check_size(call);
     const GoldLabels given = problem_.gold;
     const bool is_loss = given.labels || given.sets;
-    Method method = Method::kBinaryLoss;
+    method_ = Method::kBinaryLoss;
     if (!given.labels || !try_binary(call, [&](auto& of_floats) {
           return kernels_.binary.forward(of_floats, given.labels, totals_, saved.data);
         })) {
-      if (!find_log_partitions(call, saved.data, &method)) return false;
+      if (!find_log_partitions(call, saved.data)) return false;
       interrupts_.throw_if_pending();
       if (is_loss) {
         const Gold<T> gold(call, given);
@@ -179,7 +149,7 @@ bool Queries<T>::forward(Values<T> values, Saved<T> saved) {
       }
     }
     if (is_loss) std::transform(totals_, totals_ + batch_, totals_, at_least_zero);
-    if (saved.data) write_notes(saved, method);
+    write_notes(saved);
     if (values.is_reduced) {
       *values.data =
           T(std::accumulate(totals_, totals_ + batch_, 0.0) / (values.is_mean ? batch_ : 1));
@@ -193,18 +163,14 @@ bool Queries<T>::forward(Values<T> values, Saved<T> saved) {
 template <class T>
 bool Queries<T>::backward(Saved<const T> saved, Values<const T> grad, Scores<T> gradients) {
   const auto find = [&](const Call<T>& call, TableGradients<T>& tables) {
-    check_size(call, saved);
-    const T note = saved.data[saved.size - kMethod];
-    const Method method = note == T(int(Method::kBinaryLoss)) ? Method::kBinaryLoss
-                          : note == T(int(Method::kBinary))   ? Method::kBinary
-                                                              : Method::kAsPlanned;
-    const T* scales = find_scales(totals_in(saved, batch_), grad);
-    if (!find_gradients(call, method, {saved.data, scales, gradients.emissions, tables.by_job()})) {
+    saved.check_size(call);
+    const T* scales = find_scales(saved.totals(batch_), grad);
+    if (!find_gradients(call, {saved.data, scales, gradients.emissions, tables.by_job()})) {
       return false;
     }
     interrupts_.throw_if_pending();
     const GoldLabels given = problem_.gold;
-    if (method == Method::kBinaryLoss || !(given.labels || given.sets)) return true;
+    if (method_ == Method::kBinaryLoss || !(given.labels || given.sets)) return true;
     const Gold<T> gold(call, given);
     if (!gold.labels_are_in_range()) return false;
     gold.subtract_gradient(scales, gradients.emissions, tables);
@@ -222,15 +188,13 @@ bool Queries<T>::marginals(T* result, Saved<T> saved) {
       // The marginals are the gradient of the log-partition.
       T* planes = allocate<T>(workspace_, saved_size(call));
       const TableGradients<T> none(call, nullptr);
-      Method method;
-      return find_log_partitions(call, planes, &method) &&
-             find_gradients(call, method,
-                            {planes, find_scales(totals_, kOnes<T>), result, none.by_job()});
+      return find_log_partitions(call, planes) &&
+             find_gradients(call, {planes, find_scales(totals_, kOnes<T>), result, none.by_job()});
     }
-    check_size(call, saved);
+    saved.check_size(call);
     const Marginals<T> wanted{result, nullptr, saved.data, saved.data != nullptr};
     if (!kernels_.tree.marginals.marginals(call, totals_, wanted)) return false;
-    if (saved.data) write_notes(saved, Method::kAsPlanned);
+    write_notes(saved);
     return true;
   });
 }
@@ -238,14 +202,14 @@ bool Queries<T>::marginals(T* result, Saved<T> saved) {
 template <class T>
 bool Queries<T>::entropy(T* result, Saved<T> saved) {
   return run(Choices::kEitherLayout, [&](const Call<T>& call) {
-    check_size(call, saved);
+    saved.check_size(call);
     T* planes = saved.data ? saved.data : allocate<T>(workspace_, saved_size(call));
     double* entropies = allocate<double>(workspace_, batch_);
     if (!kernels_.tree.marginals.marginals(call, totals_, {nullptr, nullptr, planes, false}) ||
         !kernels_.expectation.entropy(call, planes, entropies)) {
       return false;
     }
-    if (saved.data) write_notes(saved, Method::kAsPlanned);
+    write_notes(saved);
     for (Index sample = 0; sample < batch_; ++sample) {
       result[sample] = scale_for(totals_[sample], T(at_least_zero(entropies[sample])));
     }
@@ -257,8 +221,8 @@ template <class T>
 bool Queries<T>::differentiate_expectation(Saved<const T> saved, Rewards<T> rewards,
                                            Values<const T> grad, Scores<T> gradients) {
   const auto find = [&](const Call<T>& call, TableGradients<T>& tables) {
-    check_size(call, saved);
-    const T* scales = find_scales(totals_in(saved, batch_), grad);
+    saved.check_size(call);
+    const T* scales = find_scales(saved.totals(batch_), grad);
     return kernels_.expectation.gradients(
         call, rewards, {saved.data, scales, gradients.emissions, tables.by_job()});
   };

@@ -2,16 +2,9 @@
 // results. ops/crf/problem.py describes those.
 #pragma once
 
-#include "crf/gradients.h"
+#include "crf/saved.h"
 
 namespace fcl::tree_crf {
-
-// An array that a query leaves for its backward pass. `data` is null if nothing is to be kept.
-template <class T>
-struct Saved {
-  T* data;
-  Index size;
-};
 
 // One value per sample, or a single one for their sum or their mean.
 template <class T>
@@ -43,9 +36,6 @@ class Queries {
   const Route& route() const { return route_; }
 
  private:
-  // How the planes were filled.
-  enum class Method { kAsPlanned, kBinary, kBinaryLoss };
-
   template <class Body>
   bool run(Choices choices, const Body& body);
   template <class Body>
@@ -55,13 +45,13 @@ class Queries {
   template <class Body>
   bool try_binary(const Call<T>& call, const Body& body);
 
-  bool find_log_partitions(const Call<T>& call, T* planes, Method* method);
-  bool find_gradients(const Call<T>& call, Method method, const Backward<T>& backward);
+  bool find_log_partitions(const Call<T>& call, T* planes);
+  bool find_gradients(const Call<T>& call, const Backward<T>& backward);
   bool differentiate_expectation(Saved<const T> saved, Rewards<T> rewards, Values<const T> grad,
                                  Scores<T> gradients);
   template <class Total>
   T* find_scales(const Total* totals, Values<const T> grad);
-  void write_notes(Saved<T> saved, Method method) const;
+  void write_notes(Saved<T> saved) const;
 
   void unlabel_impossible(Index* labels, Index per_sample) const;
 
@@ -70,6 +60,7 @@ class Queries {
   const Index batch_;
   Index threads_;
   bool is_simplified_ = false;
+  Method method_ = Method::kAsPlanned;
   Workspace workspace_;
   Interrupts interrupts_;
   Route route_{};

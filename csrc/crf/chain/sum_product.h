@@ -6,7 +6,6 @@
 
 #include "crf/chain/chain.h"
 #include "crf/passes/belief.h"
-#include "crf/tables/allowed_pairs.h"
 
 namespace fcl::FCL_TARGET::crf {
 
@@ -54,7 +53,7 @@ class ChainSumProduct : Chain<T, Size> {
         each([&](auto i, Index at) FCL_LAMBDA { tops[i] = max(exponent(child, at), tops[i]); });
       }
       each([&](auto i, Index at) FCL_LAMBDA {
-        sums[i] = reduce_terms({0, labels}, V{}, kSum, [&](Index child) FCL_LAMBDA {
+        sums[i] = reduce({0, labels}, V{}, kSum, [&](Index child) FCL_LAMBDA {
           return load(table.mantissas + child * kSize + at) * belief.mantissas[child] *
                  power_of_two(exponent(child, at) - tops[i]);
         });
@@ -117,7 +116,7 @@ class ChainSumProduct : Chain<T, Size> {
       find_belief(depth, read_message(depth, sums, tops), belief);
       each([&](auto i, Index at) FCL_LAMBDA {
         const V mantissa = load(belief.mantissas + at), exponent = load(belief.exponents + at);
-        shares[i] = reduce_terms({0, labels}, V{}, kSum, [&](Index parent) FCL_LAMBDA {
+        shares[i] = reduce({0, labels}, V{}, kSum, [&](Index parent) FCL_LAMBDA {
           const Extended<V> entry = table.at(parent * kSize + at);
           const V pair = entry.mantissa * mantissa *
                          power_of_two(entry.exponent + exponent - exponents[parent]) *

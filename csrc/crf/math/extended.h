@@ -128,10 +128,8 @@ ExtendedRow<T> allocate_extended(Workspace& workspace, Index size) {
 template <class T>
 FCL_OUTLINE T exponentiate_row(ExtendedRow<T> row, Index size) {
   using V = Vector<T>;
-  V top = broadcast(-kInfinity<T>);
-  for (Index at = 0; at < size; at += kLanesOf<T>) {
-    top = max(top, nan_to_infinity(load(row.exponents + at)));
-  }
+  const V top = largest_in_row<T>(
+      size, [&](Index at) FCL_LAMBDA { return nan_to_infinity(load(row.exponents + at)); });
   const V offset = offset_for(across_lanes(top, kLargest));
   exponentiate_extended<T>(
       size, [&](Index at) FCL_LAMBDA { return load(row.exponents + at) - offset; },

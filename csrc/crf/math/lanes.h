@@ -94,6 +94,34 @@ constexpr auto kLargest = [](auto a, auto b) FCL_LAMBDA { return max(a, b); };
 constexpr auto kSmallest = [](auto a, auto b) FCL_LAMBDA { return min(a, b); };
 constexpr auto kSum = [](auto a, auto b) FCL_LAMBDA { return a + b; };
 
+// Combines value(index) for each multiple of Stride in a range, in two chains of steps that can
+// overlap. If a value is NaN, kLargest and kSmallest pass it over.
+template <int Stride = 1, class V, class Combine, class Value>
+FCL_INLINE V reduce(Range range, V none, const Combine& combine, const Value& value) {
+  V even = none, odd = none;
+  Index at = range.begin;
+  for (; at + Stride < range.end; at += 2 * Stride) {
+    even = combine(value(at), even);
+    odd = combine(value(at + Stride), odd);
+  }
+  if (at < range.end) even = combine(value(at), even);
+  return combine(even, odd);
+}
+
+// These take value(offset) for each vector of a row.
+template <class T, class Value>
+FCL_INLINE Vector<T> largest_in_row(Index size, const Value& value) {
+  return reduce<kLanesOf<T>>({0, size}, broadcast(-kInfinity<T>), kLargest, value);
+}
+template <class T, class Value>
+FCL_INLINE Vector<T> smallest_in_row(Index size, const Value& value) {
+  return reduce<kLanesOf<T>>({0, size}, broadcast(kInfinity<T>), kSmallest, value);
+}
+template <class T, class Value>
+FCL_INLINE Vector<T> sum_in_row(Index size, const Value& value) {
+  return reduce<kLanesOf<T>>({0, size}, broadcast(T(-0.0)), kSum, value);  // Adding -0.0 is free.
+}
+
 // A maximum of these is +inf if any value is NaN, which is how a sample's total learns of it.
 template <class V>
 FCL_INLINE V nan_to_infinity(V values) {

@@ -55,12 +55,11 @@ struct Belief {
  private:
   template <class Size>
   FCL_INLINE V largest_exponent(const Layout& layout, Size size) const {
-    V largest = broadcast(-kInfinity<T>);
-    for (Index at = 0; at < size; at += kLanes) {
-      const V own = exponent_of_exp(layout.pad(load(emissions + at), at));
-      largest = max(largest, nan_to_infinity(own + load(incoming.exponents + at)));
-    }
-    return Layout::across_labels(largest, kLargest);
+    const auto exponent = [&](Index at) FCL_LAMBDA {
+      return nan_to_infinity(exponent_of_exp(layout.pad(load(emissions + at), at)) +
+                             load(incoming.exponents + at));
+    };
+    return Layout::across_labels(largest_in_row<T>(size, exponent), kLargest);
   }
 
   // Subtracts the best label's emission and its incoming exponent from their rows, each if it is
@@ -71,9 +70,7 @@ struct Belief {
     const auto score = [&](Index at) { return layout.pad(load(scores + at), at); };
     const auto both = [&](Index at) { return score(at) + load(exponents + at) * T(kLogOfTwo); };
     const auto largest = [&](const auto& value) {
-      V found = broadcast(-kInfinity<T>);
-      for (Index at = 0; at < size; at += kLanes) found = max(value(at), found);
-      return Layout::across_labels(found, kLargest);
+      return Layout::across_labels(largest_in_row<T>(size, value), kLargest);
     };
     const V best = largest(both);
     const V own = largest([&](Index at) { return both(at) == best ? score(at) : -kInfinity<T>; });

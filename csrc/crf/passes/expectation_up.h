@@ -174,7 +174,7 @@ class ExpectationUpPass : public Pass<Layout, Direction::kUp> {
       if (any(load(possible + at) > 0)) {
         const Extended<V> message = extended_.message(pairs, at);
         const V factor = message.mantissa > 0 ? 1 / message.mantissa : V{};
-        expected = reduce_terms(pairs.terms_of(at), V{}, kSum, [&](Index term) FCL_LAMBDA {
+        expected = reduce(pairs.terms_of(at), V{}, kSum, [&](Index term) FCL_LAMBDA {
           const V conditional = extended_.weight_of(pairs, term, message.exponent) * factor;
           const V reward = load(rewards + pairs.offset(term));
           return conditional * (grad_marginals_ ? reward : reward - logarithm(conditional));

@@ -105,7 +105,7 @@ class ExtendedEdge {
   FCL_INLINE V for_each_parent(const Pairs& by_child, Index at, const Body& body) const {
     const Extended<V> own = belief.at(at);
     const T *ratios = ratios_, *tops = tops_;
-    return reduce_terms(by_child.terms_of(at, wanted_), V{}, kSum, [&](Index term) FCL_LAMBDA {
+    return reduce(by_child.terms_of(at, wanted_), V{}, kSum, [&](Index term) FCL_LAMBDA {
       const Index above = by_child.offset(term);
       const V scale = power_of_two(by_child.exponent(term) + own.exponent - load(tops + above));
       return body(term, above,
@@ -157,13 +157,13 @@ class ExtendedEdge {
   }
 
   FCL_INLINE V top_of(const Pairs& by_parent, Range terms) const {
-    return reduce_terms(terms, broadcast(-kInfinity<T>), kLargest,
-                        [&](Index term) FCL_LAMBDA { return exponent_of(by_parent, term); });
+    return reduce(terms, broadcast(-kInfinity<T>), kLargest,
+                  [&](Index term) FCL_LAMBDA { return exponent_of(by_parent, term); });
   }
 
   FCL_INLINE V sum_of(const Pairs& by_parent, Range terms, V top) const {
-    return reduce_terms(terms, V{}, kSum,
-                        [&](Index term) FCL_LAMBDA { return weight_of(by_parent, term, top); });
+    return reduce(terms, V{}, kSum,
+                  [&](Index term) FCL_LAMBDA { return weight_of(by_parent, term, top); });
   }
 
   FCL_INLINE V exponent_of(const Pairs& by_parent, Index term) const {

@@ -41,15 +41,12 @@ class MaxProductPass : public Pass<Layout, Direction::kUp, MaxProduct> {
     T* own = plane_ + edge.place;
     const T *emissions = layout.read(edge, result),
             *incoming = this->choose(this->is_plain_leaf(edge), end_, own);
-    const Samples present = edge.present;
-    V top = broadcast(-kInfinity<T>);
-    for (Index at = 0; at < size; at += kLanes) {
+    return largest_in_row<T>(size, [&, present = edge.present](Index at) FCL_LAMBDA {
       const V beliefs = layout.pad(load(emissions + at), at) + load(incoming + at);
-      top = max(top, nan_to_infinity(beliefs));
       store(result + at, beliefs);
       if (keeps) store(own + at, Layout::select(present, beliefs, broadcast(-kInfinity<T>)));
-    }
-    return top;
+      return nan_to_infinity(beliefs);
+    });
   }
 
   // The end scores take the place of an absent child's message, as in the sum-product pass.
@@ -75,10 +72,10 @@ class MaxProductPass : public Pass<Layout, Direction::kUp, MaxProduct> {
   template <class Size>
   static FCL_INLINE V add_into(T* result, Samples samples, const T* before, const T* otherwise,
                                const T* message, Size size, V top = broadcast(-kInfinity<T>)) {
-    for (Index at = 0; at < size; at += kLanes) {
-      top = max(top, nan_to_infinity(load(before + at) + load(message + at)));
-    }
-    top = Layout::across_labels(top, kLargest);
+    const auto checked = [=](Index at) FCL_LAMBDA {
+      return nan_to_infinity(load(before + at) + load(message + at));
+    };
+    top = Layout::across_labels(max(top, largest_in_row<T>(size, checked)), kLargest);
     for (Index at = 0; at < size; at += kLanes) {
       const V sum = load(before + at) + load(message + at) - finite(top);
       store(result + at, Layout::select(samples, sum, load(otherwise + at)));

@@ -151,9 +151,8 @@ class alignas(64) Pass {  // Jobs lie side by side, and must not share a cache l
 
   template <class Size>
   static FCL_INLINE V sum_of(const T* row, Size size) {
-    V sum = load(row);
-    for (Index at = kLanes; at < size; at += kLanes) sum += load(row + at);
-    return Layout::across_labels(sum, kSum);
+    return Layout::across_labels(
+        sum_in_row<T>(size, [row](Index at) FCL_LAMBDA { return load(row + at); }), kSum);
   }
 
   const Structure structure;

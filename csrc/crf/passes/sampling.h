@@ -65,9 +65,7 @@ class alignas(64) SamplingPass {
     const auto exponent = [&](Index at) FCL_LAMBDA {
       return load(table_row_.exponents + at) + load(belief.exponents + at);
     };
-    V top = broadcast(-kInfinity<T>);
-    for (Index at = 0; at < row_size_; at += kLanes) top = max(exponent(at), top);
-    top = across_lanes(top, kLargest);
+    const V top = across_lanes(largest_in_row<T>(row_size_, exponent), kLargest);
     for (Index at = 0; at < row_size_; at += kLanes) {
       const V mantissa = load(table_row_.mantissas + at) * magnitude(load(belief.mantissas + at));
       store(table_row_.mantissas + at, mantissa * power_of_two(exponent(at) - top));

@@ -118,8 +118,7 @@ class SumProductPass : public Pass<Layout, Direction::kUp> {
   }
 
   FCL_OUTLINE void recentre(const Edge& edge, T* exponents) const {
-    V top = broadcast(-kInfinity<T>);
-    for (Index at = 0; at < row_size; at += kLanes) top = max(load(exponents + at), top);
+    V top = largest_in_row<T>(row_size, [=](Index at) { return load(exponents + at); });
     top = Layout::across_labels(top, kLargest);
     top = Layout::select(edge.linked, magnitude(top) < kInfinity<T> ? top : V{}, V{});
     for (Index at = 0; at < row_size; at += kLanes)
@@ -131,10 +130,6 @@ class SumProductPass : public Pass<Layout, Direction::kUp> {
   FCL_OUTLINE void send(Index count, Size size) {
     for (Index index = 0; index < count; ++index) {
       find_belief(edges[index], edges[index].linked, index, size, beliefs_[index]);
-      if constexpr (kSamples == 1) {  // A parent may lie anywhere in the planes.
-        prefetch(messages_.weights + edges[index].above, size);
-        prefetch(messages_.sums + edges[index].above, size);
-      }
     }
     this->for_each_table(count, [&](SumTable& table, Range run) FCL_LAMBDA {
       for (Index index = run.begin; table.offset != 0 && index < run.end; ++index) {
@@ -159,8 +154,8 @@ class SumProductPass : public Pass<Layout, Direction::kUp> {
   FCL_INLINE void send_sums(SumTable& table, Index index, Size size) {
     const Edge& edge = edges[index];
     const T* sums = products + index * stride;
-    V lowest = load(sums);
-    for (Index at = kLanes; at < size; at += kLanes) lowest = min(lowest, load(sums + at));
+    const V lowest =
+        smallest_in_row<T>(size, [sums](Index at) FCL_LAMBDA { return load(sums + at); });
     if (__builtin_expect(any(lowest < least_sum_), false)) return send_low_sums(table, index);
     keep_plain(index, size);
     receive(edge, size, [sums, factors = table.factors](Index at) FCL_LAMBDA {
@@ -206,11 +201,10 @@ class SumProductPass : public Pass<Layout, Direction::kUp> {
   // Otherwise their vectors are redone.
   FCL_OUTLINE void send_low_sums(SumTable& table, Index index) {
     extend_belief(index);
-    V lowest{};
-    for (Index at = 0; at < row_size; at += kLanes) {
+    const V lowest = smallest_in_row<T>(row_size, [&](Index at) FCL_LAMBDA {
       const V exponent = load(extended_.belief.exponents + at);
-      lowest = exponent > -kInfinity<T> ? min(exponent, lowest) : lowest;
-    }
+      return exponent > -kInfinity<T> ? exponent : V{};
+    });
     const auto& pairs = table.by_parent();
     const bool may_underflow = any(lowest - pairs.range() - 1 < least_exponent_);
     for (Index at = 0; at < row_size; at += kLanes) {

@@ -128,17 +128,4 @@ class AllowedPairs {
   T range_ = 0;
 };
 
-// Combines value(term) over some terms, in two chains of steps that can overlap.
-template <class V, class Combine, class Value>
-FCL_INLINE V reduce_terms(Range terms, V none, const Combine& combine, const Value& value) {
-  V even = none, odd = none;
-  Index term = terms.begin;
-  for (; term + 1 < terms.end; term += 2) {
-    even = combine(value(term), even);
-    odd = combine(value(term + 1), odd);
-  }
-  if (term < terms.end) even = combine(value(term), even);
-  return combine(even, odd);
-}
-
 }  // namespace fcl::FCL_TARGET::crf
