@@ -55,9 +55,12 @@ PYBIND11_MODULE(_native, module) {
   module.def("target", [] { return fcl::target_name(fcl::active_target()); });
   module.def("set_target", fcl::set_target);
   module.def("has_bfloat16_matrix_unit", fcl::has_bfloat16_matrix_unit);
-  module.def("set_parallel_for", [](std::uintptr_t address) {
-    fcl::set_parallel_for(reinterpret_cast<fcl::ParallelFor>(address));
-  });
+  module.def(
+      "set_parallel_for",
+      [](std::uintptr_t address, bool work_stealing) {
+        fcl::set_parallel_for(reinterpret_cast<fcl::ParallelFor>(address), work_stealing);
+      },
+      py::arg("address"), py::arg("work_stealing") = true);
   module.def("set_framework", fcl::set_framework);
   module.def("workspace_peak", fcl::workspace_peak, py::arg("reset") = false);
   fcl::set_interrupt_poll(fcl::has_signal_raised);

@@ -5,8 +5,9 @@
 
 namespace fcl::FCL_TARGET::conv {
 
-// A growth whose error is at most 2.5 times a direct convolution's, where the documented bounds allow
-// four times: F(4x4, 3x3), or F(3x3, 3x3) with few channels, whose short sums are more accurate.
+// A growth whose error is at most 2.5 times a direct convolution's, where the documented bounds
+// allow four times: F(4x4, 3x3), or F(3x3, 3x3) with few channels, whose short sums are more
+// accurate.
 constexpr double harmless_growth(Index channels) { return channels < 64 ? 3.5 : 7.5; }
 
 // Of every `step`th row.

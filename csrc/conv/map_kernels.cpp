@@ -37,7 +37,8 @@ FCL_INLINE void copy_values(const float* from, Index from_stride, float* to, Ind
   for (; done < count; ++done) to[done * to_stride] = from[done * from_stride];
 }
 
-// The sum of the squares of each lane's values, which is zero only if they all are.
+// For each of `Count` positions, the sum of the squares of each lane's values. It is zero only if
+// they all are, even where their squares underflow.
 template <int Count>
 FCL_INLINE void sum_squares(const float* values, Index rows, Index stride, Floats* squares) {
   Floats sums[Count] = {};
@@ -50,9 +51,22 @@ FCL_INLINE void sum_squares(const float* values, Index rows, Index stride, Float
     });
   }
   unroll<Count>([&](auto index) FCL_LAMBDA {
-    constexpr float kLeastSquare = 1e-37f;
-    squares[index] = (bits[index] << 1) != 0 ? sums[index] + kLeastSquare : Floats{};
+    constexpr int kLeastNormal = 1 << 23;
+    squares[index] =
+        sums[index] + Floats(min(bits[index] & 0x7fffffff, MaskOf<Floats>{} + kLeastNormal));
   });
+}
+
+// The caller's channels are too many, and their stretches too short, for the hardware to follow.
+template <class T>
+FCL_INLINE void prefetch_block(const View<T, 3>& array, Index block, Range pixels) {
+  if (array.stride[2] != 1) return;
+  for (Index channel = block * kLanes; channel < min((block + 1) * kLanes, array.size[1]);
+       ++channel) {
+    for (Index pixel = pixels.begin; pixel < min(pixels.end, pixels.begin + 64); pixel += 16) {
+      prefetch<Cache::kL2>(address_of(array.data, channel * array.stride[1] + pixel));
+    }
+  }
 }
 
 }  // namespace
@@ -82,6 +96,7 @@ void Maps::read(Index slot, Range range, const View<const float, 3>& array, Inde
         copy_values(channel + from, array.stride[2], row + to, 1, count);
       });
     } else if (array.data) {
+      prefetch_block(array, block + 1, range);
       read_columns(strip_of(array, block, range),
                    [to = row + filled](Index pixel, Floats values)
                        FCL_LAMBDA { store(to + pixel * kLanes, values); });
@@ -95,6 +110,7 @@ void Maps::write(Index slot, Range range, const View<float, 3>& array, Index par
   for (Index block = 0; array.data && block < blocks; ++block) {
     const float* const row = at(slot, block * parts + part);
     if (!layout.pixels_in_lanes) {
+      prefetch_block(array, block + 1, range);
       write_columns(strip_of(array, block, range), row + range.begin * kLanes, kLanes);
       continue;
     }
@@ -139,20 +155,23 @@ void Maps::add(Index slot, Range range, const Maps& source) const {
 
 void Maps::measure(Index slot, Range range) const {
   constexpr int kAtOnce = 4;  // Their sums and bits take half of 16 registers.
-  for (Index first = range.begin; first < range.end; first += kLanes) {
-    const Index count = min<Index>(kLanes, range.end - first);
-    Floats squares[kLanes] = {};
-    Index done = 0;
-    for (; done + kAtOnce <= count; done += kAtOnce) {
-      sum_squares<kAtOnce>(at(slot, 0, first + done), rows(), stride, squares + done);
-    }
-    for (; done < count; ++done) {
-      sum_squares<1>(at(slot, 0, first + done), rows(), stride, squares + done);
-    }
-    transpose(squares);
-    Floats total{};
-    unroll<kLanes>([&](auto lane) FCL_LAMBDA { total += squares[lane]; });
-    store_lanes(norms_ + slot * positions + first, magnitude(square_root(total)), count);
+  const Index row_count = rows();
+  const float* const values = at(slot, 0);
+  float* const norms = norms_ + slot * positions;
+  Index first = range.begin;
+  for (; range.size() >= kLanes && first < range.end; first += kLanes) {
+    const Index start = min(first, range.end - kLanes);  // The last square overlaps the one before.
+    Floats squares[kLanes];
+    unroll<kLanes / kAtOnce>([&](auto part) FCL_LAMBDA {
+      sum_squares<kAtOnce>(values + (start + part * kAtOnce) * kLanes, row_count, stride,
+                           squares + part * kAtOnce);
+    });
+    store(norms + start, magnitude(square_root(sums_of_lanes(squares))));
+  }
+  for (; first < range.end; ++first) {
+    Floats squares;
+    sum_squares<1>(values + first * kLanes, row_count, stride, &squares);
+    norms[first] = __builtin_fabsf(__builtin_sqrtf(sum_of_lanes(squares)));
   }
 }
 

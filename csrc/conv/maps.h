@@ -73,10 +73,10 @@ constexpr Index count_shares(Index threads) { return threads == 1 ? 1 : 4 * thre
 
 template <class Body>
 void for_each_stretch(const Maps& maps, Index slots, Index threads, const Body& body) {
-  // From one cache line of each of the caller's channels to a quarter of a page, which is long
-  // enough for the hardware's prefetcher, and short enough to stay in L2 for several passes.
-  const Index per_position = maps.layout.pixels_in_lanes ? kLanes : 1;
-  const Index least = 16 / per_position, most = 256;
+  // At least a cache line of each of the caller's channels, and at most a page. With many channels
+  // it is less, so that a stretch stays in L2 for the several passes that the body makes over it.
+  const Index least = maps.layout.pixels_in_lanes ? 16 / kLanes : 16;
+  const Index most = maps.rows() * kLanes > 64 ? 512 : 1024;
   const Index length = min(round_up(ceil_div(slots * maps.positions, threads), least), most);
   const Index per_slot = ceil_div(maps.positions, length), stretches = slots * per_slot;
   const Index shares = min(stretches, count_shares(threads));

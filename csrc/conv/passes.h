@@ -55,11 +55,11 @@ struct Epilogue {
   virtual void operator()(const Sums& sums) const = 0;
 };
 
-// How much rounding error the caller can bear. A Winograd tile's error is in proportion to its growth
-// and to the largest sum that any of its pixels could cause. The tile is accurate enough if their
-// product is within `absolute`. It also is if its growth is within `growth`, provided that its quietest
-// output could have a sum within `contrast` of the largest; beyond that, the growth must be smaller
-// in proportion. Any other tile falls back to the direct algorithm.
+// How much rounding error the caller can bear. A Winograd tile's error is in proportion to its
+// growth and to the largest sum that any of its pixels could cause. The tile is accurate enough if
+// their product is within `absolute`. It also is if its growth is within `growth`, provided that
+// its quietest output could have a sum within `contrast` of the largest; beyond that, the growth
+// must be smaller in proportion. Any other tile falls back to the direct algorithm.
 struct Tolerance {
   float absolute, growth, contrast;
   float gain[kSources];      // From the norm of a pixel to the size of the sums that it causes.
@@ -123,11 +123,11 @@ void pack_together(PackedWeights& weights, Index items, Index threads, const Pac
     return __atomic_load_n(&weights.finished, __ATOMIC_ACQUIRE) == items;
   };
   if (is_finished()) return;
-  parallel_for(threads, threads, [&](Index, Index worker) {
-    for (Index item; (item = __atomic_fetch_add(&weights.claimed, 1, __ATOMIC_RELAXED)) < items;) {
-      pack(item, worker);
-      __atomic_fetch_add(&weights.finished, 1, __ATOMIC_RELEASE);
-    }
+  parallel_for(items, threads, [&](Index, Index worker) {
+    const Index item = __atomic_fetch_add(&weights.claimed, 1, __ATOMIC_RELAXED);
+    if (item >= items) return;
+    pack(item, worker);
+    __atomic_fetch_add(&weights.finished, 1, __ATOMIC_RELEASE);
   });
   while (!is_finished()) yield_thread();
 }

@@ -9,6 +9,7 @@ namespace fcl {
 namespace {
 
 ParallelFor host_parallel_for = nullptr;
+bool allows_stealing = true;
 
 // No exception may pass through the pool, which is written in C.
 struct Job {
@@ -29,7 +30,12 @@ struct Job {
 
 }  // namespace
 
-void set_parallel_for(ParallelFor function) { host_parallel_for = function; }
+void set_parallel_for(ParallelFor function, bool work_stealing) {
+  host_parallel_for = function;
+  allows_stealing = work_stealing;
+}
+
+bool steals_work() { return allows_stealing; }
 
 void run_workers(Index workers, RangeFunction function, void* context) {
   if (workers <= 1 || host_parallel_for == nullptr) return function(0, workers, context);

@@ -18,19 +18,20 @@ void parallel_for(Index items, Index threads, const Body& body) {
   };
   struct Shared {
     const Body* body;
-    Index workers, count;
+    Index workers, count, turns;
     Queue queues[kMaxQueues];
   } shared;
   shared.body = &body;
   shared.workers = items < threads ? items : threads;
   shared.count = shared.workers < kMaxQueues ? shared.workers : kMaxQueues;
+  shared.turns = steals_work() ? shared.count : 1;
   for (Index queue = 0; queue < shared.count; ++queue) {
     shared.queues[queue] = {items * queue / shared.count, items * (queue + 1) / shared.count};
   }
   const auto drain = [](Index worker, Index, void* context) {
     [[maybe_unused]] const FlushDenormals flush;
     Shared& shared = *static_cast<Shared*>(context);
-    for (Index turn = 0; turn < shared.count; ++turn) {
+    for (Index turn = 0; turn < shared.turns; ++turn) {
       Queue& queue = shared.queues[(worker * shared.count / shared.workers + turn) % shared.count];
       while (__atomic_load_n(&queue.next, __ATOMIC_RELAXED) < queue.end) {
         const Index item = __atomic_fetch_add(&queue.next, 1, __ATOMIC_RELAXED);

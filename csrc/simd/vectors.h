@@ -68,8 +68,13 @@ FCL_INLINE Vector<T> broadcast(T value) {
 FCL_INLINE Floats magnitude(Floats values) { return Floats(MaskOf<Floats>(values) & 0x7fffffff); }
 
 FCL_INLINE Floats square_root(Floats values) {
-  for (int lane = 0; lane < kLanes; ++lane) values[lane] = __builtin_sqrtf(values[lane]);
-  return values;
+#if defined(__AVX__) && FCL_VECTOR_BYTES == 32 && !defined(__clang__)
+  return __builtin_ia32_sqrtps256(values);
+#else
+  Floats roots;
+  for (int lane = 0; lane < kLanes; ++lane) roots[lane] = __builtin_sqrtf(values[lane]);
+  return roots;
+#endif
 }
 
 FCL_INLINE float sum_of_lanes(Floats values) {
@@ -151,6 +156,26 @@ struct PairRuns {
     return lane / Width % 2 * (kLanes - Width) + Half * Width + lane;
   }
 };
+
+// Lane i of the result is the sum of the lanes of rows[i].
+FCL_INLINE Floats sums_of_lanes(const Floats (&rows)[kLanes]) {
+  Floats sums[kLanes / 4];
+  const auto fold = [](Floats a, Floats b) FCL_LAMBDA {
+    return shuffle<Interleave<0>>(a, b) + shuffle<Interleave<1>>(a, b);
+  };
+  unroll<kLanes / 4>([&](auto block) FCL_LAMBDA {
+    const Floats* four = rows + 4 * block;
+    sums[block] = fold(fold(four[0], four[2]), fold(four[1], four[3]));
+  });
+  unroll<kLanes / 8>([&](auto stage) FCL_LAMBDA {
+    constexpr int width = 4 << decltype(stage){};
+    unroll<kLanes / 2 / width>([&](auto pair) FCL_LAMBDA {
+      const Floats a = sums[2 * pair], b = sums[2 * pair + 1];
+      sums[pair] = shuffle<PairRuns<width, 0>>(a, b) + shuffle<PairRuns<width, 1>>(a, b);
+    });
+  });
+  return sums[0];
+}
 
 FCL_INLINE void transpose(Floats (&rows)[kLanes]) {
   unroll<kLanes / 4>([&](auto block) FCL_LAMBDA {
