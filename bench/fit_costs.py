@@ -158,7 +158,7 @@ def check(seed: int, layers: int, trains: bool) -> None:
         for choices in [*candidates(layer), {}]:
             native.conv.override_plans(**choices)
             seconds[str(choices)] = best_seconds(run, 2)
-        # The least of many noisy times is too small, so the winner is timed again beside our choice.
+        # The least of many noisy times is too small, so the winner is timed again.
         winner = next(
             c for c in [*candidates(layer), {}] if seconds[str(c)] == min(seconds.values())
         )

@@ -7,9 +7,9 @@
 namespace fcl::conv {
 namespace {
 
-// A group has enough pixels for GEMMs of full height: 96 tiles of about 40. Weights that stay in L2
-// are cheap to read again, and then a quarter of that keeps the maps there too.
-constexpr Index kGroupPixels = 4096, kSmallWeightBytes = 64 << 10;
+// A group has enough pixels for GEMMs of full height: 96 tiles of about 40. Small weights
+// are cheap to read again, and then a third of that keeps the maps in cache too.
+constexpr Index kGroupPixels = 4096;
 
 // Smaller maps than this share a slot, so that the last, partly empty panel is a small part of it.
 constexpr Index kLeastSlotPanels = 4;
@@ -30,8 +30,9 @@ constexpr Index kCachedCalls = 16;
 Batching split(const Workload& workload, const Layout& layout, Index shards) {
   const Index slots = ceil_div(workload.batch, layout.slot_samples);
   const Index threads = shards > 1 ? 1 : workload.threads, shard_slots = ceil_div(slots, shards);
-  const Index pixels = workload.weight_bytes > kSmallWeightBytes ? kGroupPixels : kGroupPixels / 4;
-  const Index wanted = ceil_div(threads * pixels, layout.slot_samples * workload.pixels);
+  const Index pixels = workload.weight_bytes > kSmallWeightBytes ? kGroupPixels : kGroupPixels / 3;
+  const Index slot_pixels = layout.slot_samples * workload.pixels;
+  const Index wanted = (threads * pixels + slot_pixels / 2) / slot_pixels;
   const Index group = even_part(shard_slots, overrides().group ? overrides().group : wanted);
   return {layout, slots, shards, threads, group, ceil_div(shard_slots, group)};
 }

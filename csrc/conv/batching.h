@@ -15,6 +15,9 @@ struct Batching {
   Index group, groups;    // The slots of a group, and the groups of the largest shard.
 };
 
+// Weights up to this size stay in the shared cache once packed, at up to nine times their size.
+constexpr Index kSmallWeightBytes = 512 << 10;
+
 struct Workload {
   Index lanes, threads, batch;
   Index pixels;        // Of one output map.

@@ -3,7 +3,7 @@
 
 #include <atomic>
 #include <cstring>
-#include <optional>
+#include <deque>
 #include <utility>
 
 namespace fcl::conv {
@@ -19,17 +19,16 @@ auto memoised(const Key& key, const Compute& compute) {
     int version;
     decltype(compute()) value;
   };
-  constexpr int kEntries = 48;  // The distinct layers of a large model.
-  thread_local std::optional<Entry> entries[kEntries];
-  thread_local int oldest = 0;
-  for (const auto& entry : entries) {
-    if (entry && entry->version == planner_version && !std::memcmp(&entry->key, &key, sizeof key)) {
-      return entry->value;
-    }
+  constexpr std::size_t kEntries = 64;        // The distinct layers of a large model.
+  thread_local std::deque<Entry> remembered;  // The newest first.
+  std::deque<Entry>& entries = remembered;
+  const int version = planner_version;
+  for (const Entry& entry : entries) {
+    if (entry.version == version && !std::memcmp(&entry.key, &key, sizeof key)) return entry.value;
   }
-  const auto value = compute();
-  entries[std::exchange(oldest, (oldest + 1) % kEntries)] = Entry{key, planner_version, value};
-  return value;
+  entries.push_front({key, version, compute()});
+  if (entries.size() > kEntries) entries.pop_back();
+  return entries.front().value;
 }
 
 }  // namespace fcl::conv

@@ -20,6 +20,11 @@ constexpr Index kMostRowsToProject = 32, kMostSpanRows = 256;
 // Limits on a span's maps, as docs/cpu-kernels.md states them.
 constexpr double kMaxSpanBytes = 48 << 20, kMaxSpanBytesWhenSaving = 8 << 20;
 
+Index weight_bytes(const Sizes& sizes) {
+  return kCells[sizes.cell].gates * sizes.hidden_channels *
+         (sizes.hidden_channels + sizes.in_channels) * sizes.geometry.taps * Index{sizeof(float)};
+}
+
 conv::Shape stage_shape(const Sizes& sizes, int stage, bool projects) {
   const int* const first_gate = kCells[sizes.cell].first_gate;
   return {sizes.geometry,
@@ -61,10 +66,11 @@ class Scheduler final : public conv::Estimator {
       return with_span(batching, forced ? forced : longest_span(batching));
     }
     const Schedule joint = with_span(batching, 0);
-    if (forced || batching.layout.pixels_in_lanes || rows(batching) > kMostRowsToProject)
-      return joint;
-    const Schedule projected = with_span(batching, longest_span(batching));
-    return projected.span > 1 && projected.cycles < joint.cycles ? projected : joint;
+    if (forced || batching.layout.pixels_in_lanes) return joint;
+    const Index span = longest_span(batching);
+    if (span == 1) return joint;
+    const Schedule projected = with_span(batching, span);
+    return projected.cycles < joint.cycles ? projected : joint;
   }
 
  private:
@@ -75,6 +81,9 @@ class Scheduler final : public conv::Estimator {
   }
 
   Index longest_span(const Batching& batching) const {
+    // With fewer rows than two micro-kernels take, even small weights are read too often.
+    const bool has_small_weights = weight_bytes(sizes_) <= conv::kSmallWeightBytes;
+    if (rows(batching) > (has_small_weights ? 2 * conv::kMr : kMostRowsToProject)) return 1;
     const double floats =
         kCells[sizes_.cell].gates * sizes_.hidden_channels * sizes_.geometry.output_pixels +
         sizes_.in_channels * sizes_.input_geometry.input_pixels;
@@ -126,14 +135,12 @@ class Scheduler final : public conv::Estimator {
 
 Schedule choose_schedule(const Sizes& sizes, const Demand& demand) {
   return conv::memoised(std::pair(sizes, demand), [&] {
-    const Index weights = kCells[sizes.cell].gates * sizes.hidden_channels *
-                          (sizes.hidden_channels + sizes.in_channels) * sizes.geometry.taps;
     const conv::Workload workload{
         demand.lanes,
         demand.threads,
         sizes.batch,
         sizes.geometry.output_pixels,
-        weights * Index{sizeof(float)},
+        weight_bytes(sizes),
         !sizes.has_mask,
         demand.weight_gradient[kHidden] || demand.weight_gradient[kInput]};
     const Scheduler scheduler(sizes, demand);

@@ -19,7 +19,7 @@ constexpr Index kCacheLine = 64;
 constexpr Index kHugePage = Index{2} << 20;
 
 constexpr Index kFirmlyKeptBytes = Index{64} << 20;
-constexpr Index kMostKeptBytes = Index{512} << 20;
+constexpr Index kMostKeptBytes = Index{512} << 20, kMostSpareBytes = Index{256} << 20;
 
 // AddressSanitizer can only guard buffers that are allocated one by one.
 #if defined(__SANITIZE_ADDRESS__)
@@ -49,6 +49,48 @@ char* allocate_block(Index bytes) {
   return static_cast<char*>(block);
 }
 
+void allow_reclaiming([[maybe_unused]] char* data, [[maybe_unused]] Index bytes) {
+#if defined(MADV_FREE)
+  madvise(data, bytes, MADV_FREE);
+#endif
+}
+
+// The first cache line of each block of a workspace.
+struct Header {
+  Header* older;
+  Index bytes;
+};
+
+// The large blocks of workspaces that outlived their calls. A loop that caches its weights anew in
+// each round finds them here, and takes no page faults. The system may reclaim their pages.
+class Spares {
+ public:
+  // Null if there is none of that size.
+  Header* take(Index bytes) {
+    const std::lock_guard guard(lock_);
+    for (Header** link = &newest_; *link; link = &(*link)->older) {
+      if ((*link)->bytes == bytes) return std::exchange(*link, (*link)->older);
+    }
+    return nullptr;
+  }
+
+  // Frees the oldest to stay within the limit.
+  void keep(Header* block) {
+    allow_reclaiming(reinterpret_cast<char*>(block) + kHugePage,
+                     (block->bytes / kHugePage - 1) * kHugePage);
+    const std::lock_guard guard(lock_);
+    block->older = std::exchange(newest_, block);
+    Index total = 0;
+    Header** link = &newest_;
+    while (*link && (total += (*link)->bytes) <= kMostSpareBytes) link = &(*link)->older;
+    while (*link) free_block(std::exchange(*link, (*link)->older));
+  }
+
+ private:
+  Header* newest_ = nullptr;
+  SpinLock lock_{};
+} spares;
+
 std::atomic<Index> peak_bytes{0};
 
 }  // namespace
@@ -67,7 +109,8 @@ struct KeptBlock {
 };
 
 Workspace::Workspace(bool outlives_call)
-    : kept_(kKeepBlock && !outlives_call ? KeptBlock::borrow() : nullptr),
+    : outlives_call_(outlives_call),
+      kept_(kKeepBlock && !outlives_call ? KeptBlock::borrow() : nullptr),
       kept_in_use_(0),
       total_bytes_(0),
       newest_block_(nullptr),
@@ -75,9 +118,10 @@ Workspace::Workspace(bool outlives_call)
 
 Workspace::~Workspace() {
   if (total_bytes_ > peak_bytes.load(std::memory_order_relaxed)) peak_bytes = total_bytes_;
-  while (void* block = newest_block_) {
-    newest_block_ = *static_cast<void**>(block);
-    free_block(block);
+  while (Header* block = static_cast<Header*>(newest_block_)) {
+    newest_block_ = block->older;
+    kKeepBlock && outlives_call_ && block->bytes >= kHugePage ? spares.keep(block)
+                                                              : free_block(block);
   }
   if (kept_ == nullptr) return;
   kept_->is_lent = false;
@@ -85,9 +129,7 @@ Workspace::~Workspace() {
     free_block(std::exchange(kept_->data, nullptr));
     kept_->bytes = round_up(total_bytes_, kFirmlyKeptBytes);
   } else if (kept_in_use_ > kFirmlyKeptBytes) {
-#if defined(MADV_FREE)
-    madvise(kept_->data + kFirmlyKeptBytes, kept_->bytes - kFirmlyKeptBytes, MADV_FREE);
-#endif
+    allow_reclaiming(kept_->data + kFirmlyKeptBytes, kept_->bytes - kFirmlyKeptBytes);
   }
 }
 
@@ -100,11 +142,11 @@ void* Workspace::allocate(Index count, Index element_bytes) {
     if (kept_->data == nullptr) kept_->data = allocate_block(kept_->bytes);
     return kept_->data + std::exchange(kept_in_use_, kept_in_use_ + whole_lines);
   }
-  // The first cache line of each block links it to the block before.
-  char* block = allocate_block(kCacheLine + bytes);
-  *reinterpret_cast<void**>(block) = newest_block_;
+  Header* block = outlives_call_ ? spares.take(kCacheLine + bytes) : nullptr;
+  if (block == nullptr) block = reinterpret_cast<Header*>(allocate_block(kCacheLine + bytes));
+  *block = {static_cast<Header*>(newest_block_), kCacheLine + bytes};
   newest_block_ = block;
-  return block + kCacheLine;
+  return reinterpret_cast<char*>(block) + kCacheLine;
 }
 
 Index workspace_peak(bool reset) { return reset ? peak_bytes.exchange(0) : peak_bytes.load(); }

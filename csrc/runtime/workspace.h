@@ -24,6 +24,7 @@ class Workspace {
   void* allocate(Index count, Index element_bytes);
 
  private:
+  const bool outlives_call_;
   KeptBlock* kept_;  // Null if it has none.
   Index kept_in_use_, total_bytes_;
   void* newest_block_;

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,15 +14,19 @@ from fastconvlstm.ops.routes import is_explaining
 from fastconvlstm.ops.weight_cache import Slot
 
 _SOURCES = ("the input",)
-_converted = functools.lru_cache(maxsize=256)(native.conv.Options)
 
-# A lower bound on what torch's convolution takes, in the cycles of the engine's cost model: for a
-# vector of multiply-adds at 95% of the peak rate, and for copying a vector of weights.
-_TORCH_MULTIPLY_ADD, _TORCH_COPY = 0.53, 3
+# What torch's convolution takes, in the cycles of the engine's cost model: for a
+# vector of multiply-adds at 90% of the peak rate, and for reordering a vector of weights.
+_TORCH_MULTIPLY_ADD, _TORCH_COPY = 0.56, 8
 # The engine must be this much faster than that, by a model that is often off by a fifth,
-_MARGIN = 1.25
+_MARGIN = 1.15
 # and repay its longer way through Python.
-_CALL_CYCLES = 60_000
+_CALL_CYCLES = 30_000
+
+
+@functools.lru_cache(maxsize=256)
+def _converted(options: Options) -> Any:
+    return native.conv.Options(options)
 
 
 def gains(operands: Operands, options: Options, trains: bool) -> bool:

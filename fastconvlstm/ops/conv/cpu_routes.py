@@ -47,10 +47,11 @@ class Report(NamedTuple):
 
     @classmethod
     def of(cls, fields: dict[str, Any]) -> "Report":
-        parts = {
-            name: Convolution(**fields[name]) for name in ("main", "projection") if name in fields
+        kinds = {"batching": Batching, "main": Convolution, "projection": Convolution}
+        values: dict[str, Any] = {
+            name: kinds[name](**value) if name in kinds else value for name, value in fields.items()
         }
-        return cls(**fields | parts | {"batching": Batching(**fields["batching"])})
+        return cls(**values)
 
     def convolutions(self) -> list[Convolution]:
         return [self.main] if self.projection is None else [self.main, self.projection]

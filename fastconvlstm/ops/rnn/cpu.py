@@ -23,7 +23,7 @@ _stepwise = Stepwise(CpuGates())
 # The fused kernels compute in float32. That is too coarse for float64, and no match for the
 # matrix units that some CPUs have for bfloat16.
 STEPWISE_DTYPES = {torch.float64}
-if native.has_bfloat16_matrix_unit():
+if native and native.has_bfloat16_matrix_unit():
     STEPWISE_DTYPES.add(torch.bfloat16)
 
 
