@@ -46,6 +46,11 @@ file(GLOB_RECURSE host_sources CONFIGURE_DEPENDS csrc/*.cpp)
 list(REMOVE_ITEM host_sources ${kernel_sources})
 pybind11_add_module(_native ${host_sources})
 
+# Most of a binding's compile time is pybind11's own code, which this compiles only once.
+file(GLOB binding_sources CONFIGURE_DEPENDS csrc/bindings/*.cpp)
+set_source_files_properties(${binding_sources} PROPERTIES UNITY_GROUP bindings)
+set_target_properties(_native PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+
 # Call it from the least to the most preferred target.
 function(add_kernel_target name vector_bytes registers)
   if(FASTCONVLSTM_TARGETS AND NOT name IN_LIST FASTCONVLSTM_TARGETS)

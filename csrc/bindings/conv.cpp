@@ -46,8 +46,8 @@ Shape shape_of(const Geometry& geometry, Index batch, Index in_channels, Index o
 class Call {
  public:
   Call(const GeometryOptions& options, py::handle operands)
-      : Call(options, FCL_FIELD(operands, "input"), FCL_FIELD(operands, "weight"),
-             FCL_FIELD(operands, "bias")) {}
+      : Call(options, FCL_ATTR(operands, "input"), FCL_ATTR(operands, "weight"),
+             FCL_ATTR(operands, "bias")) {}
 
   template <class T>
   View<T, 3> like_output(py::handle tensor, const char* name) {
@@ -107,11 +107,11 @@ py::object backward(const GeometryOptions& options, py::handle operands, py::han
                     py::handle gradients, KeptWeights* kept, Index threads, bool reports) {
   Call call(options, operands);
   const auto grad_output = call.like_output<const float>(incoming, "grad_output");
-  const auto grad_input = call.like_input(FCL_FIELD(gradients, "input"), "grad_input");
-  const auto grad_weight = open_weight_gradient(call.tensors, FCL_FIELD(gradients, "weight"),
-                                                "grad_weight", call.weight);
-  const auto grad_bias = call.tensors.optional_view<float>(FCL_FIELD(gradients, "bias"),
-                                                           "grad_bias", {call.weight.size[0]});
+  const auto grad_input = call.like_input(FCL_ATTR(gradients, "input"), "grad_input");
+  const auto grad_weight =
+      open_weight_gradient(call.tensors, FCL_ATTR(gradients, "weight"), "grad_weight", call.weight);
+  const auto grad_bias = call.tensors.optional_view<float>(FCL_ATTR(gradients, "bias"), "grad_bias",
+                                                           {call.weight.size[0]});
   CallResources resources(threads, kept);
   const Convolution convolution = call.convolution(resources.workspace);
   Outcome outcome;

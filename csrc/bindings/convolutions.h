@@ -8,13 +8,6 @@
 #include "conv/cropping.h"
 #include "conv/op.h"
 
-// A field of a named tuple. Making its name anew would cost as much as reading the tensor.
-#define FCL_FIELD(tuple, name)                                                 \
-  (tuple).attr([] {                                                            \
-    static const pybind11::handle interned = PyUnicode_InternFromString(name); \
-    return interned;                                                           \
-  }())
-
 namespace fcl::conv {
 
 using PerAxis = std::vector<Index>;

@@ -76,9 +76,9 @@ class Call {
 
   Results results(py::handle tensors, float* saved) {
     return {
-        sequence<float>(FCL_FIELD(tensors, "output"), "output", sizes_.hidden_channels, pixels()),
-        state<float>(FCL_FIELD(tensors, "h_n"), "h_n"),
-        state<float>(FCL_FIELD(tensors, "c_n"), "c_n"), saved};
+        sequence<float>(FCL_ATTR(tensors, "output"), "output", sizes_.hidden_channels, pixels()),
+        state<float>(FCL_ATTR(tensors, "h_n"), "h_n"),
+        state<float>(FCL_ATTR(tensors, "c_n"), "c_n"), saved};
   }
 
   ResultGradients incoming(py::handle tensors, const float* saved) {
@@ -91,28 +91,28 @@ class Call {
     if (notes.lanes != active_kernels().lanes || !has_slots || !(notes.max_growth >= 0)) {
       refuse("saved", "what the forward pass left on this instruction set", "something else");
     }
-    return {sequence<const float>(FCL_FIELD(tensors, "output"), "grad_output",
+    return {sequence<const float>(FCL_ATTR(tensors, "output"), "grad_output",
                                   sizes_.hidden_channels, pixels()),
-            state<const float>(FCL_FIELD(tensors, "h_n"), "grad_h_n"),
-            state<const float>(FCL_FIELD(tensors, "c_n"), "grad_c_n"), saved, notes};
+            state<const float>(FCL_ATTR(tensors, "h_n"), "grad_h_n"),
+            state<const float>(FCL_ATTR(tensors, "c_n"), "grad_c_n"), saved, notes};
   }
 
   Gradients gradients(py::handle tensors) {
     Gradients result{};
     if (layer.input.data) {
-      result.input = tensors_.optional_view<float>(FCL_FIELD(tensors, "input"), "grad_input",
-                                                   layer.input.size);
-      result.weight[kInput] = conv::open_weight_gradient(tensors_, FCL_FIELD(tensors, "weight_ih"),
+      result.input =
+          tensors_.optional_view<float>(FCL_ATTR(tensors, "input"), "grad_input", layer.input.size);
+      result.weight[kInput] = conv::open_weight_gradient(tensors_, FCL_ATTR(tensors, "weight_ih"),
                                                          "grad_weight_ih", layer.weight[kInput]);
     } else {
       result.convolved_input =
-          sequence<float>(FCL_FIELD(tensors, "input"), "grad_input", gate_channels(), pixels());
+          sequence<float>(FCL_ATTR(tensors, "input"), "grad_input", gate_channels(), pixels());
     }
-    result.weight[kHidden] = conv::open_weight_gradient(tensors_, FCL_FIELD(tensors, "weight_hh"),
+    result.weight[kHidden] = conv::open_weight_gradient(tensors_, FCL_ATTR(tensors, "weight_hh"),
                                                         "grad_weight_hh", layer.weight[kHidden]);
     result.bias =
-        tensors_.optional_view<float>(FCL_FIELD(tensors, "bias"), "grad_bias", {gate_channels()});
-    const py::object parameter = FCL_FIELD(tensors, "cell_parameter");
+        tensors_.optional_view<float>(FCL_ATTR(tensors, "bias"), "grad_bias", {gate_channels()});
+    const py::object parameter = FCL_ATTR(tensors, "cell_parameter");
     if (layer.pixel_parameter.data) {
       result.pixel_parameter = tensors_.optional_view<float>(parameter, "grad_cell_parameter",
                                                              layer.pixel_parameter.size);
@@ -120,8 +120,8 @@ class Call {
       result.channel_parameter =
           tensors_.optional_view<float>(parameter, "grad_cell_parameter", {parameter_channels()});
     }
-    result.h_0 = state<float>(FCL_FIELD(tensors, "h_0"), "grad_h_0");
-    result.c_0 = state<float>(FCL_FIELD(tensors, "c_0"), "grad_c_0");
+    result.h_0 = state<float>(FCL_ATTR(tensors, "h_0"), "grad_h_0");
+    result.c_0 = state<float>(FCL_ATTR(tensors, "c_0"), "grad_c_0");
     return result;
   }
 
@@ -162,13 +162,13 @@ class Call {
   }
 
   void read_sizes(const Options& options, py::handle operands) {
-    const DLTensor weight_hh = describe(FCL_FIELD(operands, "weight_hh"), "weight_hh");
+    const DLTensor weight_hh = describe(FCL_ATTR(operands, "weight_hh"), "weight_hh");
     const conv::AxisSizes kernel = conv::trailing_sizes(weight_hh, 2, "kernel_size");
-    py::object like = FCL_FIELD(operands, "input");
+    py::object like = FCL_ATTR(operands, "input");
     const bool has_input = !like.is_none(),
-               has_weight_ih = !py::object(FCL_FIELD(operands, "weight_ih")).is_none();
-    if (like.is_none()) like = FCL_FIELD(operands, "h_0");
-    if (like.is_none()) like = FCL_FIELD(operands, "c_0");
+               has_weight_ih = !py::object(FCL_ATTR(operands, "weight_ih")).is_none();
+    if (like.is_none()) like = FCL_ATTR(operands, "h_0");
+    if (like.is_none()) like = FCL_ATTR(operands, "c_0");
     const DLTensor maps = describe(like, "input");
     const conv::AxisSizes map = conv::trailing_sizes(maps, 2 + has_input, "map");
 
@@ -192,12 +192,12 @@ class Call {
   }
 
   void read_operands(py::handle operands) {
-    const py::object input = FCL_FIELD(operands, "input");
+    const py::object input = FCL_ATTR(operands, "input");
     layer.weight[kHidden] =
-        tensors_.view<const float>(FCL_FIELD(operands, "weight_hh"), "weight_hh",
+        tensors_.view<const float>(FCL_ATTR(operands, "weight_hh"), "weight_hh",
                                    {gate_channels(), sizes_.hidden_channels, taps_});
     layer.weight[kInput] = tensors_.optional_view<const float>(
-        FCL_FIELD(operands, "weight_ih"), "weight_ih", {gate_channels(), kAnySize, taps_});
+        FCL_ATTR(operands, "weight_ih"), "weight_ih", {gate_channels(), kAnySize, taps_});
     if (layer.weight[kInput].data) {
       sizes_.in_channels = at_least(1, layer.weight[kInput].size[1], "in_channels");
       layer.input = sequence<const float>(input, "input", sizes_.in_channels,
@@ -207,14 +207,14 @@ class Call {
       layer.convolved_input = sequence<const float>(input, "input", gate_channels(), pixels());
     }
     layer.bias =
-        tensors_.optional_view<const float>(FCL_FIELD(operands, "bias"), "bias", {gate_channels()});
-    layer.h_0 = state<const float>(FCL_FIELD(operands, "h_0"), "h_0");
-    layer.c_0 = state<const float>(FCL_FIELD(operands, "c_0"), "c_0");
-    layer.mask = tensors_.optional_view<const std::uint8_t>(FCL_FIELD(operands, "mask"), "mask",
+        tensors_.optional_view<const float>(FCL_ATTR(operands, "bias"), "bias", {gate_channels()});
+    layer.h_0 = state<const float>(FCL_ATTR(operands, "h_0"), "h_0");
+    layer.c_0 = state<const float>(FCL_ATTR(operands, "c_0"), "c_0");
+    layer.mask = tensors_.optional_view<const std::uint8_t>(FCL_ATTR(operands, "mask"), "mask",
                                                             {sizes_.steps, sizes_.batch});
     sizes_.has_mask = layer.mask.data != nullptr;
 
-    const py::object parameter = FCL_FIELD(operands, "cell_parameter");
+    const py::object parameter = FCL_ATTR(operands, "cell_parameter");
     if (rank_of(parameter, "cell_parameter") > 1) {
       const auto values =
           tensors_.view<const float>(parameter, "cell_parameter", {parameter_channels(), pixels()});

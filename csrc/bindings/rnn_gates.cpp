@@ -47,7 +47,7 @@ class Reader {
 };
 
 template <class Narrow, class Wide, GateKernels<Narrow, Wide> Kernels::* Which>
-void forward(py::handle fields, int stage, const Options& options, Index threads) {
+void forward_gates(py::handle fields, int stage, const Options& options, Index threads) {
   Reader<ForwardGateStep<Narrow, Wide>, Wide> reader(fields, stage, options);
   auto& step = reader.step;
   step.bias = reader.tensors.template optional_dense<const Wide>(
@@ -64,7 +64,7 @@ void forward(py::handle fields, int stage, const Options& options, Index threads
 }
 
 template <class Narrow, class Wide, GateKernels<Narrow, Wide> Kernels::* Which>
-void backward(py::handle fields, int stage, const Options& options, Index threads) {
+void backward_gates(py::handle fields, int stage, const Options& options, Index threads) {
   Reader<BackwardGateStep<Narrow, Wide>, Wide> reader(fields, stage, options);
   auto& step = reader.step;
   reader.read(step.sums, "sums", reader.cell.saved - 1);
@@ -85,8 +85,8 @@ void backward(py::handle fields, int stage, const Options& options, Index thread
 
 template <class Narrow, class Wide, GateKernels<Narrow, Wide> Kernels::* Which>
 void bind_for_dtype(py::module_ module) {
-  module.def("forward", forward<Narrow, Wide, Which>);
-  module.def("backward", backward<Narrow, Wide, Which>);
+  module.def("forward", forward_gates<Narrow, Wide, Which>);
+  module.def("backward", backward_gates<Narrow, Wide, Which>);
 }
 
 }  // namespace

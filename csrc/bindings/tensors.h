@@ -11,6 +11,13 @@
 
 #include "runtime/view.h"
 
+// A field of a named tuple. Making its name anew would cost as much as reading the tensor.
+#define FCL_ATTR(tuple, name)                                                  \
+  (tuple).attr([] {                                                            \
+    static const pybind11::handle interned = PyUnicode_InternFromString(name); \
+    return interned;                                                           \
+  }())
+
 namespace fcl {
 
 struct DataType {
