@@ -11,8 +11,10 @@ from fastconvlstm.ops.gpu.launch import Kernel
 
 @triton.jit
 def _draw(weights, noise, label):
-    """The first label whose cumulative weight exceeds its share of the whole, or else the last
-    possible one, which rounding may have left short."""
+    """The first label whose cumulative probability exceeds `noise`.
+
+    If rounding leaves them all short of it, the last possible label is drawn.
+    """
     cumulative = tl.cumsum(weights, 1)
     is_past = (cumulative > noise * tl.sum(weights, 1, keep_dims=True)) & (weights > 0)
     last_possible = tl.max(tl.where(weights > 0, label, 0), 1, keep_dims=True)

@@ -23,7 +23,7 @@ NO_FAULT = tl.constexpr(2**63 - 1)
 @triton.jit
 def note_fault(fault, kind, sample, node, values, is_wrong):
     """Keeps the lowest code of each lane, with its value."""
-    code = ((kind << INDEX_BITS) + sample << INDEX_BITS) + node
+    code = (((kind << INDEX_BITS) + sample) << INDEX_BITS) + node
     is_first = is_wrong & (code < fault[0])
     return tl.where(is_first, code, fault[0]), tl.where(is_first, values, fault[1])
 

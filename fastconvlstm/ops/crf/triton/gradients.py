@@ -41,7 +41,7 @@ def _scale_of(state, grad_values, divisor, sample, active):
 
 @triton.jit
 def _normalise(pointers, active):
-    """Takes out the rounding that has built up along a deep tree, and stores the result back."""
+    """Takes out the rounding that builds up along a deep tree, in place for `sum_pairs`."""
     found = tl.load(pointers, active, 0)
     whole = tl.sum(found, 1, keep_dims=True)
     found = tl.where(whole > 0, tl.minimum(found / whole, 1.0), 0.0)

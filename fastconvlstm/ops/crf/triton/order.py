@@ -6,21 +6,30 @@ import triton.language as tl
 
 
 @triton.jit
+def is_in_sample(state, mask, sample, node):
+    is_present = (node >= 0) & (node < state.nodes)
+    if mask is not None:
+        is_present &= tl.load(mask + sample * state.nodes + node, is_present, 0) != 0
+    return is_present
+
+
+@triton.jit
 def load_parents(state, parents, mask, sample, node):
     """In a tree for each sample, the parent of an absent node may be anything, and counts as -1."""
-    is_read = node < state.nodes
-    if mask is not None:
-        is_read &= tl.load(mask + sample * state.nodes + node, is_read, 0) != 0
-    return tl.load(parents + node, is_read, -1)
+    return tl.load(parents + node, is_in_sample(state, mask, sample, node), -1)
+
+
+@triton.jit
+def node_of_step(state, step, REVERSE: tl.constexpr):
+    """Steps count from a chain's root. A step outside the chain gives a node outside it."""
+    return state.nodes - 1 - step if REVERSE else step
 
 
 @triton.jit
 def order_chain(state, REVERSE: tl.constexpr, BLOCK: tl.constexpr):
     for first in range(0, state.nodes + 1, BLOCK):
         step = first + tl.arange(0, BLOCK)
-        tl.store(
-            state.order + step, state.nodes - 1 - step if REVERSE else step, step < state.nodes
-        )
+        tl.store(state.order + step, node_of_step(state, step, REVERSE), step < state.nodes)
         tl.store(state.depths + step, step, step < state.nodes)
         tl.store(state.level_bounds + step, step, step <= state.nodes)
 

@@ -16,7 +16,13 @@ from fastconvlstm.ops.crf.triton.faults import (
     note_fault,
 )
 from fastconvlstm.ops.crf.triton.messages import as_shift, largest_in_rows, load_scores
-from fastconvlstm.ops.crf.triton.order import load_parents, order_chain, order_tree
+from fastconvlstm.ops.crf.triton.order import (
+    is_in_sample,
+    load_parents,
+    node_of_step,
+    order_chain,
+    order_tree,
+)
 from fastconvlstm.ops.crf.triton.state import (
     ABSENT,
     BY_LEVEL,
@@ -38,20 +44,6 @@ def _larger(first, second):
 
 
 @triton.jit
-def _is_present(state, mask, sample, node):
-    is_present = (node >= 0) & (node < state.nodes)
-    if mask is not None:
-        is_present &= tl.load(mask + sample * state.nodes + node, is_present, 0) != 0
-    return is_present
-
-
-@triton.jit
-def _node_of_step(state, step, REVERSE: tl.constexpr):
-    """Steps count from a chain's root. One before it, or past its end, gives no node of it."""
-    return state.nodes - 1 - step if REVERSE else step
-
-
-@triton.jit
 def _link_nodes(
     state, sample, parents, mask, num_labels, edge_types, labels, types_stride, plan: tl.constexpr
 ):
@@ -62,18 +54,18 @@ def _link_nodes(
     last_step = tl.full((), -1, tl.int64)
     for first in range(0, nodes, plan.block):
         step = first + tl.arange(0, plan.block).to(tl.int64)
-        node, inside = _node_of_step(state, step, plan.reverse), step < nodes
-        source, is_present = sample * nodes + node, _is_present(state, mask, sample, node)
+        node, inside = node_of_step(state, step, plan.reverse), step < nodes
+        source, is_present = sample * nodes + node, is_in_sample(state, mask, sample, node)
         if parents is None:
-            previous = _node_of_step(state, step - 1, plan.reverse)
-            above = tl.where(_is_present(state, mask, sample, previous), step - 1, last_step)
-            parent = _node_of_step(state, tl.associative_scan(above, 0, _larger), plan.reverse)
+            previous = node_of_step(state, step - 1, plan.reverse)
+            above = tl.where(is_in_sample(state, mask, sample, previous), step - 1, last_step)
+            parent = node_of_step(state, tl.associative_scan(above, 0, _larger), plan.reverse)
             last_step = tl.max(tl.where(is_present, step, last_step))
         else:
             parent = load_parents(state, parents, mask if plan.own_trees else None, sample, node)
             is_wrong = (parent < -1) | (parent >= nodes)
             fault = note_fault(fault, BAD_PARENT, sample, node, parent, is_wrong)
-        is_linked = is_present & _is_present(state, mask, sample, parent)
+        is_linked = is_present & is_in_sample(state, mask, sample, parent)
         link = tl.where(is_linked, parent, tl.where(is_present, ROOT, ABSENT))
         tl.store(state.links + source, link, inside)
 
@@ -98,7 +90,7 @@ def _link_nodes(
             parent_label = tl.load(labels + sample * nodes + parent, is_linked, UNKNOWN)
             is_known = (label >= 0) & (parent_label >= 0)
             gold += load_scores(state, table, parent_label, label, is_known, 0, plan.size)
-    tl.store(state.leaves + sample, _node_of_step(state, last_step, plan.reverse))
+    tl.store(state.leaves + sample, node_of_step(state, last_step, plan.reverse))
     return fault, tl.sum(gold), any_of(is_unknown)
 
 
