@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import shutil
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -123,6 +124,8 @@ def _cpu(setting: Setting) -> Iterator[Step]:
             *("-DFASTCONVLSTM_REQUIRE_KERNELS=ON", f"-DPython_EXECUTABLE={sys.executable}"),
             f"-DCMAKE_PREFIX_PATH={cmake_files}",
         ]
+        if shutil.which("ninja"):  # CMake would otherwise need make.
+            configure.append("-GNinja")
         compile = ["cmake", "--build", build, "--parallel", str(os.cpu_count() or 1)]
         install = ["cmake", "--install", build, "--prefix", str(ROOT)]
         yield Step("C++ build", [configure, compile, install], is_setup=True)
