@@ -4,6 +4,8 @@ import pytest
 import torch
 
 from fastconvlstm import ChainCRF, compat, functional, tag_constraints
+from fastconvlstm.ops.crf.problem import Problem
+from fastconvlstm.ops.crf.reference.viterbi_scan import decode_chain
 from tests.agreement import assert_same, with_gradients
 
 TAGS = ["O", "B-A", "I-A", "E-A", "S-A"]
@@ -136,6 +138,13 @@ def test_decoding_exports_to_onnx_for_any_length_and_batch():
             given["emissions"][1, 4], given["emissions"][2, 4, 3] = -math.inf, math.nan
         found = session.run(None, {name: value.numpy() for name, value in given.items()})
         torch.testing.assert_close([torch.from_numpy(each) for each in found], decoder(**given))
+
+
+def test_the_exported_decoder_ignores_a_huge_score_that_no_step_allows():
+    emissions = torch.tensor([[[0.0, 1, 0], [0, 1, 1e9], [0, 1, 0]]])
+    allowed = torch.tensor([True, True, False]).repeat(3, 1)
+    problem = Problem(emissions, torch.zeros(3, 3), allowed=allowed)
+    assert decode_chain(problem).tolist() == [[1, 1, 1]]
 
 
 @pytest.mark.parametrize(

@@ -80,6 +80,64 @@ def test_a_forbidden_label_is_never_used_whatever_its_score(score, batch, device
     assert (got["loss by transitions"][:, 2] == 0).all()
 
 
+# The GPU's kernels shift each node's scores by their largest in float64, which has 16 digits.
+HUGEST = {"reference": 1e20, "cpu": 1e20, "triton": 1e10}
+
+
+def with_a_dead_label(cause, batch, score):
+    """Label 2 of node 2 has this score, but is in no labelling that counts."""
+    torch.manual_seed(0)
+    problem = chain(batch, nodes=4)
+    problem["emissions"][:, 2, 2] = score
+    tables = problem["transitions"]
+    if cause == "allowed":
+        problem["allowed"] = torch.tensor([True, True, False]).repeat(3, 1)
+    elif cause == "num_labels":
+        problem["num_labels"] = torch.tensor([3, 3, 2, 3])
+    elif cause == "mask":
+        problem["mask"] = torch.tensor([True, True, False, True]).expand(batch, 4)
+    elif cause == "root":
+        tables[:2, 2] = problem["start"][2] = -math.inf
+    elif cause == "child":
+        tables[2] = -math.inf
+    else:
+        tables[:, 2] = {"parent": -math.inf, "low score": -1e35}[cause]
+    return problem
+
+
+@pytest.mark.parametrize(
+    "cause", ["parent", "child", "root", "low score", "allowed", "num_labels", "mask"]
+)
+@pytest.mark.too_slow_to_interpret
+@each_layout
+def test_a_huge_score_on_a_dead_label_swallows_nothing(cause, batch, backend, device):
+    def results(score):
+        problem = convert(with_a_dead_label(cause, batch, score), torch.float32, device)
+        return all_results(problem, ALL_QUERIES)
+
+    expected = results(0)
+    for score in (1e9, HUGEST[backend]):
+        assert_results_close(results(score), expected, 1e-5)
+
+
+@pytest.mark.parametrize("gold", ["sets", "unknown"])
+@each_layout
+def test_a_huge_score_outside_the_gold_labels_leaves_their_gradient(gold, batch, backend, device):
+    def gradients(score):
+        torch.manual_seed(0)
+        problem = chain(batch)
+        problem["emissions"][:, 1, 2] = score
+        if gold == "sets":
+            problem["labels"] = torch.tensor([True, True, False]).expand(batch, 3, 3)
+        else:
+            problem["labels"][:, 1], problem["transitions"][0, 2] = -100, -math.inf
+        results = all_results(convert(problem, torch.float32, device), ["loss"])
+        assert results.pop("loss").tolist() == pytest.approx([score] * batch, abs=20, rel=1e-6)
+        return results
+
+    assert_results_close(gradients(HUGEST[backend]), gradients(60), 1e-5)
+
+
 @pytest.mark.parametrize("cause", ["scores", "labels"])
 @each_layout
 def test_an_impossible_sample_adds_nothing(cause, batch, device):

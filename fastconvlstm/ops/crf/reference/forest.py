@@ -1,4 +1,4 @@
-"""A problem cut into levels of equal depth, and the upward pass over them."""
+"""A problem cut into levels of equal depth, and the passes over them."""
 
 import math
 from collections.abc import Callable
@@ -10,6 +10,19 @@ from torch import Tensor
 from fastconvlstm.ops.crf import lowering
 from fastconvlstm.ops.crf.checks import check_indices, node_depths, read_parents
 from fastconvlstm.ops.crf.problem import Gradients, Problem
+
+# From a depth and its nodes' scores given their parents' labels, (batch, nodes, draws, labels).
+Choose = Callable[[int, Tensor], Tensor]
+
+_HUGE = 2.0**12  # Beside a smaller score, float64 keeps the others to 1e-12.
+
+
+class Ascent(NamedTuple):
+    """What an upward pass finds. A sample's whole score is its total plus its offsets."""
+
+    pair_scores: list[Tensor]  # By level: a subtree's by parent's and own label, up to a constant.
+    totals: Tensor  # (batch,)
+    offsets: Tensor  # (batch, nodes)
 
 
 class Level(NamedTuple):
@@ -28,8 +41,7 @@ class Forest:
     """A problem cut into levels. Per-sample trees become one forest in a batch of one.
 
     Attributes:
-        scores: (batch, nodes, labels), with the start and end scores, less each node's largest.
-        offsets: (batch,), the sum of what was subtracted.
+        scores: (batch, nodes, labels), with the start and end scores.
         present, has_edge: (batch, nodes), bool.
     """
 
@@ -63,8 +75,8 @@ class Forest:
         scores = {name: getattr(problem, name) for name in Gradients._fields}
         precise = {name: each.to(dtype) for name, each in scores.items() if each is not None}
         problem = lowering.apply_constraints(problem._replace(**precise))
-        self.scores, offsets = _centre(lowering.node_scores(problem, present & ~linked))
-        self.offsets = offsets.sum(1)
+        self.scores = lowering.node_scores(problem, present & ~linked)
+        self.has_huge_transitions = _has_huge(problem.transitions)
 
         tables = lowering.gather_tables(problem).transitions
         if is_chain and problem.mask is not None:  # A hole passes its parent's label on.
@@ -103,20 +115,29 @@ class Forest:
         joined = torch.cat(by_level, 1)[:, self.positions]
         return joined.reshape(*self.shape, *joined.shape[2:])
 
-    def upward(
-        self, reduce: Callable[[Tensor], Tensor], scores: Tensor
-    ) -> tuple[list[Tensor], Tensor]:
+    def upward(self, reduce: Callable[[Tensor], Tensor], scores: Tensor) -> Ascent:
         """Sum-product or max-product, as `reduce` says, from the leaves to the roots.
 
-        Returns:
-            For each level, the score of each subtree by its parent's and its own label, up to a
-            constant; and each sample's total, without `offsets`.
+        Each node's scores are taken relative to their largest, so that a huge one cannot swallow
+        what is added to it. But the rest of the tree may forbid that label, and then it would
+        swallow the others. So beside huge scores, the best labelling gives the origins instead.
         """
+        anchors = None
+        if self.has_huge_transitions or _has_huge(scores):
+            rough = self._ascend(largest, scores.detach(), None)
+            anchors = self.best_labels(rough.pair_scores)
+        return self._ascend(reduce, scores, anchors)
+
+    def _ascend(
+        self, reduce: Callable[[Tensor], Tensor], scores: Tensor, anchors: Tensor | None
+    ) -> Ascent:
+        scores, offsets = _centre(scores, anchors)
         beliefs = self.cut(scores)
+        anchors_by_level = [None] * len(beliefs) if anchors is None else self.cut(anchors)
         pairs, shares = [], []
         for depth in reversed(range(len(self.levels))):
             level = self.levels[depth]
-            belief, offset = _centre(beliefs[depth])
+            belief, offset = _centre(beliefs[depth], anchors_by_level[depth])
             pairs.append(level.pair_scores(belief))
             messages = reduce(pairs[-1])
             # Without an edge all of a node's messages are equal, and go into the total.
@@ -126,10 +147,37 @@ class Forest:
                 beliefs[depth - 1] = beliefs[depth - 1].index_add(1, level.parents, messages)
         counted = self.join([level.linked for level in self.levels]) | self.present
         totals = self.join(shares[::-1]).masked_fill(~counted, 0).sum(1)
-        return pairs[::-1], totals.masked_fill(totals == -math.inf, -math.inf)  # Stops gradients.
+        totals = totals.masked_fill(totals == -math.inf, -math.inf)  # Stops gradients.
+        return Ascent(pairs[::-1], totals, offsets)
+
+    def descend(self, pair_scores: list[Tensor], draws: int, choose: Choose) -> Tensor:
+        """Labels the nodes from the roots down, (batch, nodes, draws)."""
+        found: list[Tensor] = []
+        for depth, (level, scores) in enumerate(zip(self.levels, pair_scores, strict=True)):
+            if depth == 0:
+                rows = scores[:, :, :1].expand(-1, -1, draws, -1)
+            else:
+                rows = scores.take_along_dim(found[-1][:, level.parents, :, None], 2)
+            found.append(choose(depth, rows))
+        return self.join(found)
+
+    def best_labels(self, pair_scores: list[Tensor]) -> Tensor:
+        """(batch, nodes, 1), from what max-product leaves."""
+        return self.descend(pair_scores, 1, lambda _, rows: rows.argmax(-1))
 
 
-def _centre(scores: Tensor) -> tuple[Tensor, Tensor]:
-    """Subtracts each row's largest score, so that a huge one cannot swallow what is added next."""
-    largest = scores.detach().amax(-1).nan_to_num(0, 0, 0)
-    return scores - largest[..., None], largest
+def largest(scores: Tensor) -> Tensor:
+    return scores.amax(-1)
+
+
+def _has_huge(scores: Tensor) -> bool:
+    is_huge = scores.detach().nan_to_num(0, 0, 0).abs() > _HUGE
+    return bool(torch.func.debug_unwrap(is_huge).any())  # Under vmap, only this shows the values.
+
+
+def _centre(scores: Tensor, anchors: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Subtracts from each row the score of its label in `anchors`, or else its largest."""
+    values = scores.detach()
+    origins = largest(values) if anchors is None else values.gather(-1, anchors)[..., 0]
+    origins = origins.nan_to_num(0, 0, 0)
+    return scores - origins[..., None], origins

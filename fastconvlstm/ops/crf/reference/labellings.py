@@ -1,34 +1,14 @@
 """The queries that pick labellings: the best, the k best, and random ones."""
 
 import math
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from fastconvlstm.ops.crf.problem import Problem
-from fastconvlstm.ops.crf.reference.forest import Forest
+from fastconvlstm.ops.crf.reference.forest import Forest, largest
 from fastconvlstm.ops.crf.reference.sums import log_sum_exp, softmax
 from fastconvlstm.ops.crf.reference.viterbi_scan import decode_chain
-
-# From a depth and its nodes' scores given their parents' labels, (batch, nodes, draws, labels).
-Choose = Callable[[int, Tensor], Tensor]
-
-
-def _max(scores: Tensor) -> Tensor:
-    return scores.amax(-1)
-
-
-def _descend(forest: Forest, pair_scores: list[Tensor], draws: int, choose: Choose) -> Tensor:
-    """Labels the nodes from the roots down, (batch, nodes, draws)."""
-    found: list[Tensor] = []
-    for depth, (level, scores) in enumerate(zip(forest.levels, pair_scores, strict=True)):
-        if depth == 0:
-            rows = scores[:, :, :1].expand(-1, -1, draws, -1)
-        else:
-            rows = scores.take_along_dim(found[-1][:, level.parents, :, None], 2)
-        found.append(choose(depth, rows))
-    return forest.join(found)
 
 
 def _finish(forest: Forest, labels: Tensor, totals: Tensor) -> Tensor:
@@ -42,15 +22,14 @@ def decode(problem: Problem) -> Tensor:
     if problem.parents is None and torch.onnx.is_in_onnx_export() and not torch.jit.is_tracing():
         return decode_chain(problem)
     forest = Forest(problem)
-    pair_scores, totals = forest.upward(_max, forest.scores)
-    labels = _descend(forest, pair_scores, 1, lambda _, rows: rows.argmax(-1))
-    return _finish(forest, labels, totals[:, None])[:, 0]
+    pair_scores, totals, _ = forest.upward(largest, forest.scores)
+    return _finish(forest, forest.best_labels(pair_scores), totals[:, None])[:, 0]
 
 
 @torch.no_grad()
 def sample(problem: Problem, noise: Tensor) -> Tensor:
     forest = Forest(problem)
-    pair_scores, totals = forest.upward(log_sum_exp, forest.scores)
+    pair_scores, totals, _ = forest.upward(log_sum_exp, forest.scores)
     noise_by_level = forest.cut(noise.transpose(1, 2))
 
     def invert_distribution(depth: int, rows: Tensor) -> Tensor:
@@ -60,7 +39,7 @@ def sample(problem: Problem, noise: Tensor) -> Tensor:
         threshold = noise_by_level[depth][..., None] * cumulative.amax(-1, keepdim=True)
         return (cumulative > threshold).byte().argmax(-1)
 
-    labels = _descend(forest, pair_scores, noise.shape[1], invert_distribution)
+    labels = forest.descend(pair_scores, noise.shape[1], invert_distribution)
     return _finish(forest, labels, totals[:, None])
 
 
@@ -73,7 +52,7 @@ def topk(problem: Problem, k: int) -> tuple[Tensor, Tensor]:
     but the best adds one last detour, in top-down order, to a labelling that is no worse.
     """
     forest = Forest(problem)
-    pair_scores, totals = forest.upward(_max, forest.scores)
+    pair_scores, totals, offsets = forest.upward(largest, forest.scores)
     batch, nodes, size = forest.scores.shape
     device = totals.device
     scores = totals.new_full((batch, k), -math.inf)
@@ -108,7 +87,8 @@ def topk(problem: Problem, k: int) -> tuple[Tensor, Tensor]:
         last_detour = position.expand(batch, nodes).gather(1, node[:, None])
         candidates, names = candidates[:, 1:], names[:, 1:]
 
-    scores = (scores + forest.offsets[:, None]).masked_fill(~(totals < math.inf)[:, None], math.nan)
+    scores = scores + offsets.sum(1, keepdim=True)
+    scores = scores.masked_fill(~(totals < math.inf)[:, None], math.nan)
     return scores.to(problem.emissions.dtype), _finish(forest, labels, scores)
 
 
@@ -121,4 +101,4 @@ def _follow(forest: Forest, pair_scores: list[Tensor], detours: Tensor) -> tuple
         gains.append((rows - rows.gather(-1, best)).scatter(-1, best, -math.inf))
         return torch.where(forced[depth] < 0, best[..., 0], forced[depth])
 
-    return _descend(forest, pair_scores, 1, choose)[..., 0], forest.join(gains)[:, :, 0]
+    return forest.descend(pair_scores, 1, choose)[..., 0], forest.join(gains)[:, :, 0]

@@ -24,18 +24,19 @@ def softmax(scores: Tensor) -> Tensor:
 def value(problem: Problem, reduction: str = "none") -> Tensor:
     """The loss of each sample, or its log-partition if there are no gold labels."""
     forest = Forest(problem)
-    _, totals = forest.upward(log_sum_exp, forest.scores)
+    _, totals, offsets = forest.upward(log_sum_exp, forest.scores)
     is_gold = problem.label_sets
     if problem.labels is not None:
         given = problem.labels[..., None]
         label = torch.arange(forest.scores.shape[2], device=given.device)
         is_gold = (given == UNKNOWN_LABEL) | (given == label)
     if is_gold is None:
-        result = totals + forest.offsets
+        result = totals + offsets.sum(1)
     else:
         gold_scores = forest.scores.masked_fill(forest.present[..., None] & ~is_gold, -math.inf)
-        _, gold = forest.upward(log_sum_exp, gold_scores)
-        loss = (totals - gold).masked_fill((gold == -math.inf) & ~totals.isnan(), math.inf)
+        _, gold, gold_offsets = forest.upward(log_sum_exp, gold_scores)
+        loss = totals - gold + (offsets - gold_offsets).sum(1)  # Equal huge offsets cancel exactly.
+        loss = loss.masked_fill((gold == -math.inf) & ~totals.isnan(), math.inf)
         result = loss - loss.detach().clamp(max=0)  # Rounding must not make it negative.
     if reduction != "none":
         result = result.mean() if reduction == "mean" and len(result) > 0 else result.sum()
@@ -48,7 +49,7 @@ class _Distribution:
     def __init__(self, problem: Problem) -> None:
         self.dtype = problem.emissions.dtype
         self.forest = forest = Forest(problem)
-        self.pair_scores, self.totals = forest.upward(log_sum_exp, forest.scores)
+        self.pair_scores, self.totals, _ = forest.upward(log_sum_exp, forest.scores)
         self.pairs: list[Tensor] = []  # The probability of each parent's and child's label.
         self.nodes: list[Tensor] = []
         for level, scores in zip(forest.levels, self.pair_scores, strict=True):

@@ -23,7 +23,9 @@ def decode_chain(problem: Problem) -> Tensor:
         by_step = by_node.transpose(0, 1)
         return by_step if problem.reverse else by_step.flip(0)
 
-    by_node, shared = [scores, present, has_edge], [tables]
+    # Each step subtracts the largest score, which must not be that of a label that no edge allows.
+    is_barred = has_edge[..., None] & (tables == -math.inf).all(-2)
+    by_node, shared = [scores.masked_fill(is_barred, -math.inf), present, has_edge], [tables]
     if tables.dim() > 2:
         by_node, shared = [*by_node, tables.expand(batch, nodes, size, size)], []
     steps = [leaf_first(each) for each in by_node]
