@@ -70,7 +70,7 @@ class CRF(nn.Module):
         problem = self._problem(emissions, mask)
         if tags.dtype == torch.bool:  # To the op, those would be sets of tags.
             tags = tags.long()
-        problem = with_gold(problem, tags if self.batch_first else tags.T)
+        problem = with_gold(problem, self._by_chain(tags))
         if reduction != "token_mean":
             return -op.value(problem, reduction)
         return -op.value(problem, "sum") / present_nodes(problem).sum().clamp(min=1)
@@ -94,18 +94,21 @@ class CRF(nn.Module):
         check_tensor("emissions", emissions)
         if emissions.dim() != 3:
             raise ValueError(f"emissions must have dimension of 3, got {emissions.dim()}")
-        if emissions.shape[2] != self.num_tags:
-            raise ValueError(
-                f"expected last dimension of emissions is {self.num_tags}, got {emissions.shape[2]}"
-            )
+        first, second, size = emissions.shape
+        if size != self.num_tags:
+            raise ValueError(f"expected last dimension of emissions is {self.num_tags}, got {size}")
         for name, tensor in by_step.items():
             if tensor is not None or name == "tags":
                 check_tensor(name, tensor, emissions.device)
-            if tensor is not None and tensor.shape != emissions.shape[:2]:
+            if tensor is not None and tensor.shape != (first, second):
                 raise ValueError(
                     f"the first two dimensions of emissions and {name} must match, "
-                    f"got {tuple(emissions.shape[:2])} and {tuple(tensor.shape)}"
+                    f"got {(first, second)} and {tuple(tensor.shape)}"
                 )
+
+    def _by_chain(self, tensor: Tensor) -> Tensor:
+        """Batch first. The kernels would make the copy too, but once for each pass."""
+        return tensor if self.batch_first else tensor.transpose(0, 1).contiguous()
 
     def _problem(self, emissions: Tensor, mask: Tensor | None, reverse: bool = False) -> Problem:
         # pytorch-crf's arithmetic takes integer scores and float masks.
@@ -113,13 +116,11 @@ class CRF(nn.Module):
             emissions = emissions.to(self.transitions.dtype)
         if mask is not None and mask.is_floating_point():
             mask = mask.bool()
-        if not self.batch_first:  # Copied here, they are copied once for both passes.
-            emissions = emissions.transpose(0, 1).contiguous()
-            mask = None if mask is None else mask.T.contiguous()
+        emissions = self._by_chain(emissions)
+        mask = None if mask is None else self._by_chain(mask)
         table: Tensor = self.transitions
         start, end = self.start_transitions, self.end_transitions
         if reverse:
             table, start, end = table.detach().T.contiguous(), end, start
-        return make_problem(
-            emissions, table, None, start=start, end=end, mask=mask, reverse=reverse
-        )
+        problem = make_problem(emissions, table, None, start=start, end=end, mask=mask)
+        return problem._replace(reverse=True) if reverse else problem

@@ -1,6 +1,5 @@
 """The CRF's queries as ops of the registration layer."""
 
-import operator
 import typing
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -25,6 +24,7 @@ from fastconvlstm.ops.registration import Op
 
 # An op's operands are tensors, so a problem's last field travels with the options.
 _TENSORS = list(typing.get_type_hints(Problem).items())[:-1]
+_TENSOR_COUNT = len(_TENSORS)
 Operands: Any = NamedTuple("Operands", _TENSORS)  # type: ignore[misc]
 SampleOperands: Any = NamedTuple("SampleOperands", [*_TENSORS, ("noise", Tensor)])  # type: ignore[misc]
 
@@ -54,7 +54,7 @@ _WAITS_FOR_DEVICE = (torch.Tag.cudagraph_unsafe,)
 
 
 def _problem(operands: Any, options: Options) -> Problem:
-    return Problem._make((*operands[: len(_TENSORS)], options.reverse))
+    return Problem(*operands[:_TENSOR_COUNT], options.reverse)  # type: ignore[call-arg]
 
 
 def _define(name: str, check: Callable[[Any, Options], None] | None = None, **fields: Any) -> Op:
@@ -81,35 +81,48 @@ def _define(name: str, check: Callable[[Any, Options], None] | None = None, **fi
     )
 
 
+def allocate_values(operands: Any, reduction: str) -> Tensor:
+    emissions = operands.emissions
+    return emissions.new_empty(emissions.shape[0] if reduction == "none" else ())
+
+
+def allocate_like(scores: Tensor) -> Tensor:
+    return torch.empty_like(scores, memory_format=torch.contiguous_format)
+
+
+def allocate_labels(operands: Any, *draws: int) -> Tensor:
+    batch, nodes, _ = operands.emissions.shape
+    return operands.emissions.new_empty(batch, *draws, nodes, dtype=torch.int64)
+
+
+def _allocate_pairs(operands: Any, _: str) -> Tensor:
+    return operands.emissions.new_empty(*operands.emissions.shape, operands.emissions.shape[2])
+
+
 def _allocate_gradients(operands: Any, options: Options, wanted: Sequence[bool]) -> Gradients:
     emissions, transitions, start, end = operands[:4]
     return Gradients(
-        emissions.new_empty(*emissions.shape),
-        transitions.new_empty(*transitions.shape) if wanted[1] else None,
-        start.new_empty(*start.shape) if wanted[2] and start is not None else None,
-        end.new_empty(*end.shape) if wanted[3] and end is not None else None,
+        allocate_like(emissions),
+        allocate_like(transitions) if wanted[1] else None,
+        allocate_like(start) if wanted[2] and start is not None else None,
+        allocate_like(end) if wanted[3] and end is not None else None,
     )
 
 
-def _define_sum(query: str, plain: Callable[..., Tensor], axes: Sequence[int], **fields: Any) -> Op:
-    """A query with gradients. Its result has the sizes of those `axes` of the emissions."""
+def _define_sum(
+    query: str, plain: Callable[..., Tensor], allocate: Callable[[Any, str], Tensor], **fields: Any
+) -> Op:
+    """A query with gradients. `allocate` makes its result, given the operands and the reduction."""
     is_value = query == "forward"  # The loss or the log-partition, which may be reduced.
     backward_kernel = "backward" if is_value else f"{query}_backward"
-    pick_sizes = operator.itemgetter(*axes)
 
     def run_reference(problem: Problem, options: Options) -> Tensor:
         return plain(problem, options.reduction) if is_value else plain(problem)
 
-    def allocate_results(operands: Any, options: Options) -> Result:
-        emissions = operands.emissions
-        if options.reduction != "none":
-            return Result(emissions.new_empty(()))
-        return Result(emissions.new_empty(pick_sizes(emissions.shape)))
-
     def allocate_saved(operands: Any, options: Options) -> Saved:
         if not passes.has_kernel(options.backend, backward_kernel):
             return Saved(None)
-        size = load_backend(options.backend).saved_size(_problem(operands, options), query)
+        size = load_backend(options.backend).saved_size(operands, query)
         return Saved(operands.emissions.new_empty(size))
 
     def forward(operands: Any, options: Options, results: Result, saved: Any, _: Any) -> None:
@@ -139,7 +152,7 @@ def _define_sum(query: str, plain: Callable[..., Tensor], axes: Sequence[int], *
         reference=lambda operands, options: Result(
             run_reference(_problem(operands, options), options)
         ),
-        allocate_results=allocate_results,
+        allocate_results=lambda operands, options: Result(allocate(operands, options.reduction)),
         allocate_saved=allocate_saved,
         allocate_gradients=_allocate_gradients,
         forward=forward,
@@ -152,16 +165,11 @@ def _define_choice(kernel: str, plain: Callable[[Any, Options], Any], **fields: 
     """A query that picks labellings. Its kernel takes any further operands, then the results."""
 
     def forward(operands: Any, options: Options, results: Any, *_: Any) -> None:
-        problem, others = _problem(operands, options), operands[len(_TENSORS) :]
+        problem, others = _problem(operands, options), operands[_TENSOR_COUNT:]
         if not passes.run_kernel(options.backend, kernel, problem, *others, *results):
             passes.fill(results, plain(operands, options))
 
     return _define(f"tree_crf_{kernel}", reference=plain, forward=forward, **fields)
-
-
-def allocate_labels(operands: Any, *draws: int) -> Tensor:
-    batch, nodes, _ = operands.emissions.shape
-    return torch.empty(batch, *draws, nodes, dtype=torch.int64, device=operands.emissions.device)
 
 
 def _check_noise(operands: Any, options: Options) -> None:
@@ -173,14 +181,17 @@ def _check_noise(operands: Any, options: Options) -> None:
     check_count("num_samples", noise.shape[1])
 
 
-VALUE = _define_sum("forward", reference.value, (0,))
+VALUE = _define_sum("forward", reference.value, allocate_values)
 MARGINALS = _define_sum(
-    "marginals", reference.marginals, (0, 1, 2), backward_tags=_WAITS_FOR_DEVICE
+    "marginals",
+    reference.marginals,
+    lambda operands, _: allocate_like(operands.emissions),
+    backward_tags=_WAITS_FOR_DEVICE,
 )
 PAIR_MARGINALS = _define_sum(
-    "pair_marginals", reference.pair_marginals, (0, 1, 2, 2), backward_tags=_WAITS_FOR_DEVICE
+    "pair_marginals", reference.pair_marginals, _allocate_pairs, backward_tags=_WAITS_FOR_DEVICE
 )
-ENTROPY = _define_sum("entropy", reference.entropy, (0,), tags=_WAITS_FOR_DEVICE)
+ENTROPY = _define_sum("entropy", reference.entropy, allocate_values, tags=_WAITS_FOR_DEVICE)
 DECODE = _define_choice(
     "decode",
     lambda operands, options: Result(reference.decode(_problem(operands, options))),

@@ -77,7 +77,6 @@ def make_problem(
     allowed: Tensor | None = None,
     allowed_start: Tensor | None = None,
     allowed_end: Tensor | None = None,
-    reverse: bool = False,
 ) -> Problem:
     device = accelerator_of(emissions)
     return Problem(
@@ -92,13 +91,13 @@ def make_problem(
         allowed,
         allowed_start,
         allowed_end,
-        reverse=reverse,
     )
 
 
 def with_gold(problem: Problem, labels: Tensor) -> Problem:
     """Adds a label for each node, or if `labels` is bool a set of them."""
-    check_tensor("labels", labels)
+    if not isinstance(labels, Tensor):
+        check_tensor("labels", labels)
     emissions, device = problem.emissions, accelerator_of(problem.emissions)
     if labels.dtype != torch.bool:
         return Problem(*problem[:_LABELS], as_indices("labels", labels, device))

@@ -6,30 +6,62 @@ import torch
 from torch import Tensor
 
 from fastconvlstm.ops.arguments import check_choice, check_count
-from fastconvlstm.ops.crf import definitions, passes
+from fastconvlstm.ops.crf import definitions
 from fastconvlstm.ops.crf.checks import REDUCTIONS
-from fastconvlstm.ops.crf.definitions import Operands, Options, SampleOperands
-from fastconvlstm.ops.crf.problem import Problem
+from fastconvlstm.ops.crf.definitions import (
+    Operands,
+    Options,
+    SampleOperands,
+    allocate_labels,
+    allocate_like,
+    allocate_values,
+)
+from fastconvlstm.ops.crf.passes import run_kernel
+from fastconvlstm.ops.crf.problem import Gradients, Problem
 from fastconvlstm.ops.crf.route import Call, choose_route
+from fastconvlstm.ops.direct import needs_gradients
 from fastconvlstm.ops.registration import Op
 from fastconvlstm.ops.torch_internals import is_profiling
+
+_SCORE_COUNT = len(Gradients._fields)
 
 
 def _run(op: Op, call: Call, reduction: str = "none", k: int = 1) -> Any:
     problem, backend, is_direct = call
-    operands = Operands._make(problem[:-1])
+    operands = Operands(*problem[:-1])
     options = Options(backend, reduction, k, problem.reverse)
     return op.run_directly(operands, options) if is_direct else op(operands, options)
+
+
+def _needs_only_kernel(call: Call, has_gradients: bool = True) -> bool:
+    """With nothing to differentiate or to name, the op would only add half to a tiny call."""
+    problem, backend, is_direct = call
+    return (
+        is_direct
+        and backend != "reference"
+        and not (has_gradients and needs_gradients(problem[:_SCORE_COUNT]))
+        and not is_profiling()
+    )
 
 
 def value(problem: Problem, reduction: str = "none") -> Tensor:
     """The loss of each sample, or its log-partition if there are no gold labels."""
     check_choice("reduction", reduction, REDUCTIONS)
-    return _run(definitions.VALUE, choose_route(problem), reduction)[0]
+    call = problem, backend, _ = choose_route(problem)
+    if _needs_only_kernel(call):
+        values = allocate_values(problem, reduction)
+        if run_kernel(backend, "forward", problem, values, None, reduction == "mean"):
+            return values
+    return _run(definitions.VALUE, call, reduction)[0]
 
 
 def marginals(problem: Problem) -> Tensor:
-    return _run(definitions.MARGINALS, choose_route(problem))[0]
+    call = problem, backend, _ = choose_route(problem)
+    if _needs_only_kernel(call):
+        result = allocate_like(problem.emissions)
+        if run_kernel(backend, "marginals", problem, result, None):
+            return result
+    return _run(definitions.MARGINALS, call)[0]
 
 
 def pair_marginals(problem: Problem) -> Tensor:
@@ -41,11 +73,10 @@ def entropy(problem: Problem) -> Tensor:
 
 
 def decode(problem: Problem) -> Tensor:
-    call = problem, backend, is_direct = choose_route(problem)
-    # With nothing to differentiate or to name, the op would only add a third to a tiny call.
-    if is_direct and backend != "reference" and not is_profiling():
-        labels = definitions.allocate_labels(problem)
-        if passes.run_kernel(backend, "decode", problem, labels):
+    call = problem, backend, _ = choose_route(problem)
+    if _needs_only_kernel(call, has_gradients=False):
+        labels = allocate_labels(problem)
+        if run_kernel(backend, "decode", problem, labels):
             return labels
     return _run(definitions.DECODE, call)[0]
 
