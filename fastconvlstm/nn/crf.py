@@ -160,5 +160,7 @@ class CRFBase(nn.Module, abc.ABC):
                     None if stored is None else stored.to(self.transitions.device, copy=True)
                 )
             elif own is not None:
-                state_dict[key] = own if self._given[name] is None else self._given[name]
+                # A copy, since with `assign=True` it becomes the buffer, beside the loaded scores.
+                given, scores = self._given[name], state_dict.get(prefix + "transitions", own)
+                state_dict[key] = (own if given is None else given).to(scores.device, copy=True)
         super()._load_from_state_dict(state_dict, prefix, *others, **options)

@@ -110,6 +110,15 @@ def test_a_checkpoint_without_constraints_leaves_those_of_the_constructor():
     torch.testing.assert_close(crf.state_dict(), state | {"allowed": allowed})
 
 
+def test_loading_by_assignment_leaves_a_copy_to_restore():
+    allowed = torch.eye(3, dtype=torch.bool)
+    crf = TreeCRF(3, allowed=allowed)
+    crf.load_state_dict(TreeCRF(3).state_dict(), assign=True)
+    crf.allowed.fill_(True)
+    crf.reset_parameters()
+    assert crf.allowed.equal(allowed)
+
+
 def test_edge_types_pick_the_tables_and_their_constraints():
     allowed, types = torch.rand(5, 3, 3) < 0.8, torch.tensor([4, 0, 1, 4])
     typed = randomised(TreeCRF(3, PARENTS, num_edge_types=5, allowed=allowed))
