@@ -90,9 +90,12 @@ def allocate_like(scores: Tensor) -> Tensor:
     return torch.empty_like(scores, memory_format=torch.contiguous_format)
 
 
-def allocate_labels(operands: Any, *draws: int) -> Tensor:
-    batch, nodes, _ = operands.emissions.shape
-    return operands.emissions.new_empty(batch, *draws, nodes, dtype=torch.int64)
+def allocate_labels(operands: Any, draws: int | None = None) -> Tensor:
+    emissions = operands.emissions
+    batch, nodes, _ = emissions.shape
+    if draws is None:
+        return emissions.new_empty(batch, nodes, dtype=torch.int64)
+    return emissions.new_empty(batch, draws, nodes, dtype=torch.int64)
 
 
 def _allocate_pairs(operands: Any, _: str) -> Tensor:
