@@ -28,7 +28,7 @@ _SCORE_COUNT = len(Gradients._fields)
 
 def _run(op: Op, call: Call, reduction: str = "none", k: int = 1) -> Any:
     problem, backend, is_direct = call
-    operands = Operands(*problem[:-1])
+    operands = Operands._make(problem[:-1])
     options = Options(backend, reduction, k, problem.reverse)
     return op.run_directly(operands, options) if is_direct else op(operands, options)
 
@@ -103,4 +103,4 @@ def draw(call: Call, noise: Tensor) -> Tensor:
     """The labellings that uniform `noise`, (batch, draws, nodes), picks."""
     problem, backend, is_direct = call
     run = definitions.SAMPLE.run_directly if is_direct else definitions.SAMPLE
-    return run(SampleOperands(*problem[:-1], noise), Options(backend))[0]
+    return run(SampleOperands._make((*problem[:-1], noise)), Options(backend))[0]
