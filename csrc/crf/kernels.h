@@ -15,6 +15,7 @@ struct Route {
   Index redone_edges;   // Their product underflowed, and was redone in extended range.
   Index unknown_nodes;  // Their gold labels were summed out.
   bool binary_gave_up;
+  bool met_huge_score;    // A huge positive emission was taken out of its row.
   bool repeated_forward;  // A backward pass could not use what another instruction set had saved.
 };
 
@@ -77,7 +78,7 @@ constexpr Index kSavedPlanes = 3;
 
 // What a saved array holds after its planes: values for each sample, and notes for the call. Chains
 // use all but one of the former as room for a vector that runs past their last node.
-constexpr Index kSavedPerSample = 1 + kWidestVectorBytes / sizeof(float), kSavedNotes = 3;
+constexpr Index kSavedPerSample = 1 + kWidestVectorBytes / sizeof(float), kSavedNotes = 4;
 
 // What this plan needs. saved_size in cpu.py is at least that on any machine.
 template <class T>

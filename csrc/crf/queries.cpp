@@ -4,6 +4,7 @@
 #include <type_traits>
 #include <utility>
 
+#include "crf/dead_labels.h"
 #include "crf/gold.h"
 #include "crf/loops.h"
 #include "crf/pair_rewards.h"
@@ -40,10 +41,26 @@ bool Queries<T>::run(Choices choices, const Body& body) {
   if (!plan) return false;
   route_.algorithm = plan->algorithm;
   route_.threads = plan->jobs;
-  const bool valid =
-      body(Call<T>{problem_.structure, problem_.scores, *plan, workspace_, interrupts_, route_});
-  interrupts_.throw_if_pending();
-  return valid;
+  Call<T> call{problem_.structure, problem_.scores, *plan, workspace_, interrupts_, route_};
+  const auto attempt = [&] {
+    const bool valid = body(call);
+    interrupts_.throw_if_pending();
+    return valid;
+  };
+  // A backward pass knows of a huge score from the start.
+  if (!route_.met_huge_score) {
+    if (!attempt()) return false;
+    if (!route_.met_huge_score) return true;
+  }
+  call.scores.emissions = without_dead_labels(call);
+  return attempt();
+}
+
+// The gold labels may be ones that `call` has lost as dead.
+template <class T>
+Call<T> Queries<T>::with_all_labels(Call<T> call) const {
+  call.scores = problem_.scores;
+  return call;
 }
 
 // Has body(call, tables) fill the emissions' gradient and add to the transitions', and does the
@@ -69,6 +86,7 @@ bool Queries<T>::resume(Saved<const T>& saved, const Forward& forward) {
   if (const auto notes = saved.read_notes(); notes && notes->lanes == kernels_.tree.lanes) {
     threads_ = notes->threads;
     method_ = notes->method;
+    route_.met_huge_score = notes->met_huge_score;
     return true;
   }
   T* room = allocate<T>(workspace_, saved.size);
@@ -96,7 +114,7 @@ bool Queries<T>::try_binary(const Call<T>& call, const Body& body) {
 
 template <class T>
 void Queries<T>::write_notes(Saved<T> saved) const {
-  saved.write(totals_, batch_, {method_, threads_, kernels_.tree.lanes});
+  saved.write(totals_, batch_, {method_, threads_, kernels_.tree.lanes, route_.met_huge_score});
 }
 
 template <class T>
@@ -143,7 +161,8 @@ bool Queries<T>::forward(Values<T> values, Saved<T> saved) {
       if (!find_log_partitions(call, saved.data)) return false;
       interrupts_.throw_if_pending();
       if (is_loss) {
-        const Gold<T> gold(call, given);
+        const Call<T> whole = with_all_labels(call);
+        const Gold<T> gold(whole, given);
         if (!gold.labels_are_in_range()) return false;
         gold.subtract_from(totals_);
       }
@@ -171,7 +190,8 @@ bool Queries<T>::backward(Saved<const T> saved, Values<const T> grad, Scores<T> 
     interrupts_.throw_if_pending();
     const GoldLabels given = problem_.gold;
     if (method_ == Method::kBinaryLoss || !(given.labels || given.sets)) return true;
-    const Gold<T> gold(call, given);
+    const Call<T> whole = with_all_labels(call);
+    const Gold<T> gold(whole, given);
     if (!gold.labels_are_in_range()) return false;
     gold.subtract_gradient(scales, gradients.emissions, tables);
     return true;

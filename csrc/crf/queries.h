@@ -45,6 +45,7 @@ class Queries {
   template <class Body>
   bool try_binary(const Call<T>& call, const Body& body);
 
+  Call<T> with_all_labels(Call<T> call) const;
   bool find_log_partitions(const Call<T>& call, T* planes);
   bool find_gradients(const Call<T>& call, const Backward<T>& backward);
   bool differentiate_expectation(Saved<const T> saved, Rewards<T> rewards, Values<const T> grad,

@@ -21,6 +21,7 @@ enum class Method { kAsPlanned, kBinary, kBinaryLoss };
 struct Notes {
   Method method;
   Index threads, lanes;
+  bool met_huge_score;
 };
 
 template <class T>
@@ -43,7 +44,9 @@ struct Saved {
     T* values = std::transform(found, found + batch, totals(batch), [](double total) {
       return T(__builtin_isfinite(total) ? 0 : total);
     });
-    for (const Index note : {Index(notes.method), notes.threads, notes.lanes}) *values++ = T(note);
+    for (const Index note :
+         {Index(notes.method), notes.threads, notes.lanes, Index(notes.met_huge_score)})
+      *values++ = T(note);
   }
 
   // There are none if the array holds something else.
@@ -52,7 +55,7 @@ struct Saved {
     const T* values = totals(0);
     const auto is_small = [](T note) { return note >= 0 && note <= kMostThreads; };
     if (!std::all_of(values, values + kSavedNotes, is_small)) return {};
-    return Notes{Method(int(values[0])), Index(values[1]), Index(values[2])};
+    return Notes{Method(int(values[0])), Index(values[1]), Index(values[2]), values[3] != 0};
   }
 };
 

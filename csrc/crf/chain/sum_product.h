@@ -193,9 +193,9 @@ class ChainSumProduct : Chain<T, Size> {
   FCL_OUTLINE double find_huge_belief(const T* emissions, Row& incoming, Row& result) {
     double offset = 0;
     Belief<Layout> belief{emissions, incoming.rows().view(), V{}};
-    belief.find_top(layout, Size{}, scratch_, kSize, [&](V scores, V exponents) FCL_LAMBDA {
-      offset = add_exponent(scores[0], exponents[0]);
-    });
+    belief.find_top(layout, Size{}, scratch_, kSize, call.route,
+                    [&](V scores, V exponents)
+                        FCL_LAMBDA { offset = add_exponent(scores[0], exponents[0]); });
     store_belief(belief, result);
     return belief.top[0] == kInfinity<T> ? kInfinity<double> : offset;
   }

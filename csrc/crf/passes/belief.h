@@ -15,13 +15,14 @@ struct Belief {
   // which lie `stride` apart, and take_out(scores, exponents) gets what has been taken out of
   // it. The first of those rows may be `emissions` itself.
   template <class Size, class TakeOut>
-  FCL_INLINE void find_top(const Layout& layout, Size size, T* scratch, Index stride,
+  FCL_INLINE void find_top(const Layout& layout, Size size, T* scratch, Index stride, Route& route,
                            const TakeOut& take_out) {
     top = largest_exponent(layout, size);
     if (__builtin_expect(!any(magnitude(top) > kLargestExponent<T>), true)) return;
     V offsets[2];
     shift_best_to_zero(layout, emissions, incoming.exponents, size, scratch, stride, offsets);
     take_out(offsets[0], offsets[1]);
+    if (any(offsets[0] > 0)) __atomic_store_n(&route.met_huge_score, true, __ATOMIC_RELAXED);
     emissions = scratch;
     incoming.exponents = scratch + stride;
     top = largest_exponent(layout, size);

@@ -54,10 +54,11 @@ class SumProductPass : public Pass<Layout, Direction::kUp> {
     Belief<Layout> belief{
         layout.read(edge, scratch),
         this->choose(this->is_plain_leaf(edge), end_.row, messages_.extended(edge.place)), V{}};
-    belief.find_top(layout, size, scratch, stride, [&](V scores, V exponents) FCL_LAMBDA {
-      totals.add(edge.row, samples, scores);
-      totals.add_exponents(edge.row, samples, exponents);
-    });
+    belief.find_top(layout, size, scratch, stride, this->route,
+                    [&](V scores, V exponents) FCL_LAMBDA {
+                      totals.add(edge.row, samples, scores);
+                      totals.add_exponents(edge.row, samples, exponents);
+                    });
     totals.add_exponents(edge.row, samples, belief.top);
     result = belief;
   }
