@@ -6,6 +6,10 @@
 // show only in the exponent.
 #pragma once
 
+#if defined(__FMA__)
+#include <immintrin.h>
+#endif
+
 #include "crf/math/transcendental.h"
 
 namespace fcl::FCL_TARGET::crf {
@@ -57,9 +61,12 @@ FCL_INLINE V remainder_of_exp(V x, V exponent) {
   if constexpr (!Format<T>::kSingle) {
     return x - exponent * kLogOfTwoHigh - exponent * kLogOfTwoLow;
   } else {
-#if defined(__FMA__) || defined(__aarch64__)
-    constexpr float high = float(kLogOfTwo), low = float(kLogOfTwo - high);
-    return x - exponent * high - exponent * low;
+    // Compilers fuse a multiply-add only when they optimise, and this one must be fused.
+    [[maybe_unused]] constexpr float high = float(kLogOfTwo), low = float(kLogOfTwo - high);
+#if defined(__FMA__) && FCL_VECTOR_BYTES == 32
+    return V(_mm256_fnmadd_ps(exponent, broadcast(high), x)) - exponent * low;
+#elif defined(__AVX512F__) && FCL_VECTOR_BYTES == 64
+    return V(_mm512_fnmadd_ps(exponent, broadcast(high), x)) - exponent * low;
 #else
     typedef double Wide __attribute__((vector_size(2 * FCL_VECTOR_BYTES)));
     return __builtin_convertvector(

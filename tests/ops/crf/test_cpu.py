@@ -151,8 +151,8 @@ def test_the_zeros_that_constraints_make_are_not_redone(batch, unknown):
 @pytest.mark.parametrize(
     ("algorithm", "shape", "features"),
     [
-        ("binary", (150, 200, 2), {"table_axes": 2}),
-        ("binary", (150, 200, 2), {"table_axes": 3}),
+        ("binary", (150, 300, 2), {"table_axes": 2}),
+        ("binary", (150, 300, 2), {"table_axes": 3}),
         ("samples in lanes", (128, 90, 9), {"table_axes": 2, "unknown": 0.3, "masked": True}),
         ("samples in lanes", (128, 90, 9), {"table_axes": 3, "unknown": 0.8}),
         ("labels in lanes", (80, 60, 9), {"table_axes": 2, "own_trees": True, "masked": True}),
@@ -178,10 +178,10 @@ def test_threads_share_the_work_and_repeat_their_bits(algorithm, shape, features
 
 def test_threads_share_subtrees_whose_edges_have_types():
     features = PLAIN | {"chain": False, "edge_types": True, "constraints": False, "unknown": 0.3}
-    problem = random_extended_problem(0, 1, 600, 33, **features)
-    problem["parents"] = (torch.arange(600) - 1) // 3
+    problem = random_extended_problem(0, 1, 800, 33, **features)
+    problem["parents"] = (torch.arange(800) - 1) // 3
     torch.set_num_threads(2)
-    for routes in check_every_target(problem, ("loss", "pair marginals")):
+    for routes in check_every_target(problem, ("loss", "marginals")):
         assert {route.threads for route in routes} == {2}
 
 
