@@ -38,19 +38,13 @@ inline void require(bool holds, const char* name, const char* expected) {
   if (!holds) refuse(name, expected, "a tensor");
 }
 
-// A member of a named tuple.  Python looks up an interned name from its cache.
+// A member of a named tuple.
 struct Field {
   py::object value;
   const char* name;
 };
-#define FCL_FIELD(owner, name)                                         \
-  Field {                                                              \
-    owner.attr([] {                                                    \
-      static const py::handle key = PyUnicode_InternFromString(#name); \
-      return key;                                                      \
-    }()),                                                              \
-        #name                                                          \
-  }
+#define FCL_FIELD(owner, name) \
+  Field { FCL_ATTR(owner, #name), #name }
 
 // The tensors stay alive, since `fields` holds them.
 template <class T, class Reader>

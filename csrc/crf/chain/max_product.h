@@ -5,6 +5,7 @@
 #pragma once
 
 #include "crf/chain/chain.h"
+#include "crf/math/extended.h"
 
 namespace fcl::FCL_TARGET::crf {
 
@@ -30,7 +31,7 @@ class ChainMaxProduct : Chain<T, Size> {
     if (count < call.structure.nodes) unlabel(labels, {0, 1}, call.structure.nodes);
     if (count == 0) return 0;
     T beliefs[kSize], buffer[kSize];
-    V message[kVectors];
+    V message[kVectors], highest{};
     read_boundary(call.scores.end, message);
     double total = count > 1 && table_is_bad_ ? kNaN<double> : 0;
     const auto find_beliefs = [&](Index depth) FCL_LAMBDA {
@@ -43,6 +44,7 @@ class ChainMaxProduct : Chain<T, Size> {
       });
       const V top = this->largest_of(checked);
       total += top[0];
+      highest = max(top, highest);
       return finite(top);
     };
 
@@ -70,6 +72,7 @@ class ChainMaxProduct : Chain<T, Size> {
     read_boundary(call.scores.start, start);
     each([&](auto i, Index) FCL_LAMBDA { message[i] += start[i]; });
     find_beliefs(0);
+    report_if_huge(highest, call.route);
     Index label = 0;
     for (Index other = 1; other < labels_in_row; ++other)
       label = beliefs[other] > beliefs[label] ? other : label;

@@ -22,7 +22,7 @@ struct Belief {
     V offsets[2];
     shift_best_to_zero(layout, emissions, incoming.exponents, size, scratch, stride, offsets);
     take_out(offsets[0], offsets[1]);
-    if (any(offsets[0] > 0)) __atomic_store_n(&route.met_huge_score, true, __ATOMIC_RELAXED);
+    report_if_huge(offsets[0], route);
     emissions = scratch;
     incoming.exponents = scratch + stride;
     top = largest_exponent(layout, size);

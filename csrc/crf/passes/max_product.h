@@ -90,6 +90,7 @@ class MaxProductPass : public Pass<Layout, Direction::kUp, MaxProduct> {
             find_beliefs(edges[index], beliefs_ + index * stride, true, size));
     }
     multiply_by_tables(count);
+    V highest{};
     for (Index index = 0; index < count; ++index) {
       const Edge& edge = edges[index];
       T* above = plane_ + edge.above;
@@ -100,7 +101,9 @@ class MaxProductPass : public Pass<Layout, Direction::kUp, MaxProduct> {
                    is_first ? end_ : above, products + index * stride, size,
                    own_top == kInfinity<T> ? own_top : -kInfinity<T>);
       totals.add(edge.row, edge.linked, top);
+      highest = max(Layout::select(edge.linked, top, V{}), highest);
     }
+    report_if_huge(highest, this->route);
   }
 
   FCL_OUTLINE void multiply_by_tables(Index count) {

@@ -62,7 +62,7 @@ def _report(pass_name: str, route: Any) -> bool:
         fallbacks = {
             "scores far apart, so some edges were redone in extended range": route.redone_edges,
             "the binary kernels take only finite, moderate scores": route.binary_gave_up,
-            "an emission above a million, so labels were checked one by one": route.met_huge_score,
+            "a score above a million, so labels were checked one by one": route.met_huge_score,
             "the instruction set changed, so the forward pass ran again": route.repeated_forward,
         }
         algorithm = ", ".join([route.algorithm, *filter(notes.get, notes)])
