@@ -43,7 +43,7 @@ class Layer(NamedTuple):
 
 class Timing(NamedTuple):
     choices: Choices
-    estimate: Callable[[], Any]
+    estimate: Callable[[], float]
     seconds: float
 
 
@@ -108,7 +108,7 @@ def predict(timings: list[Timing], costs: dict[str, float]) -> np.ndarray:
     cycles = []
     for timing in timings:
         native.conv.override_plans(**timing.choices)
-        cycles.append(timing.estimate()[0])
+        cycles.append(timing.estimate())
     return np.array(cycles)
 
 
@@ -118,6 +118,7 @@ def fit(seed: int, layers: int, gigahertz: float) -> None:
     timings = [timing for layer in drawn for timing in time_convolutions(layer, draw, 5)]
     cycles = np.array([timing.seconds for timing in timings]) * gigahertz * 1e9
     costs = native.conv.costs()
+    start = np.array(list(costs.values()))
 
     def show_error(label: str) -> None:
         errors = np.abs(np.log(predict(timings, costs) / cycles))
@@ -131,11 +132,11 @@ def fit(seed: int, layers: int, gigahertz: float) -> None:
             (predict(timings, costs | {name: value + 1e-3}) - base) / 1e-3
             for name, value in costs.items()
         ]
-        # Relative errors, and a weak pull that keeps a constant which no timing shows.
-        now = np.array(list(costs.values()))
-        pull = 0.15 / (now + 0.1)
+        # Relative errors, and a pull towards the present constants, since several rise together
+        # in most plans and the timings alone would trade them off freely.
+        pull = 1 / (start + 0.1)
         rows = np.vstack([np.stack(slopes, 1) / cycles[:, None], np.diag(pull)])
-        fitted, _ = nnls(rows, np.concatenate([np.ones(len(timings)), pull * now]))
+        fitted, _ = nnls(rows, np.concatenate([np.ones(len(timings)), pull * start]))
         costs = dict(zip(costs, fitted.tolist(), strict=True))
     show_error("After")
     for name, value in costs.items():

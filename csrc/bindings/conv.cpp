@@ -125,9 +125,9 @@ py::object backward(const GeometryOptions& options, py::handle operands, py::han
   return call.report(outcome, reports);
 }
 
-// The cost model's cycles for one pass, and whether it would use Winograd's algorithm.
-py::tuple estimate(const GeometryOptions& options, const PerAxis& input_shape,
-                   const PerAxis& weight_shape, Index threads, bool is_backward, bool cached) {
+// The cost model's cycles for one pass.
+double estimate(const GeometryOptions& options, const PerAxis& input_shape,
+                const PerAxis& weight_shape, Index threads, bool is_backward) {
   if (input_shape.size() < 3 || weight_shape.size() < 3)
     refuse("input_shape", "3 axes or more", "fewer");
   const Cropping cropping(make_geometry(options, false,
@@ -135,10 +135,9 @@ py::tuple estimate(const GeometryOptions& options, const PerAxis& input_shape,
                                         {weight_shape.data() + 2, int(weight_shape.size()) - 2}));
   const Index batch = at_least(1, input_shape[0], "batch");
   const Shape shape = shape_of(cropping.geometry(), batch, weight_shape[1], weight_shape[0]);
-  const Schedule schedule =
-      choose_schedule(shape, {active_kernels().lanes, at_least(1, threads, "threads"), batch,
-                              cached, is_backward, is_backward, is_backward, kMaxGrowth});
-  return py::make_tuple(schedule.cycles, !choose_plan(shape, schedule.request).is_direct);
+  return choose_schedule(shape, {active_kernels().lanes, at_least(1, threads, "threads"), batch,
+                                 false, is_backward, is_backward, is_backward, kMaxGrowth})
+      .cycles;
 }
 
 void override_plans(std::array<std::uint8_t, kAxes> tile, std::optional<bool> keep_weights,
@@ -163,7 +162,7 @@ void bind_planner(py::module_ module) {
   for (const auto [outputs, taps] : kWinogradSizes) sizes.append(py::make_tuple(outputs, taps));
   module.attr("winograd_sizes") = sizes;
   module.def("estimate", estimate, "options"_a, "input_shape"_a, "weight_shape"_a, "threads"_a,
-             "backward"_a, "cached"_a = false);
+             "backward"_a);
   module.def("lanes", [] { return active_kernels().lanes; });
   module.def("override_plans", override_plans, "tile"_a = std::array<std::uint8_t, kAxes>{},
              "keep_weights"_a = py::none(), "mc"_a = 0, "kc_blocks"_a = 0, "history_rows"_a = 0,

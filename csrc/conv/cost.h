@@ -18,29 +18,30 @@ inline Index even_part(Index total, Index most, Index unit = 1) {
   return ceil_div(ceil_div(total, parts), unit) * unit;
 }
 
-// Cycles for one vector of each kind of work: name, then the value fitted by bench/fit_costs.py.
-#define FCL_FOR_EACH_COST(X)      \
-  X(multiply_add, 0.58)           \
-  X(gradient_multiply_add, 0.65)  \
-  X(store_sum, 3.2)               \
-  X(spill_sum, 5.5)               \
-  X(load_weight, 1)               \
-  X(transform_input, 7.1)         \
-  X(transform_output, 0.8)        \
-  X(transform_gradient, 3)        \
-  X(im2col, 2)                    \
-  X(visit_tile, 15)               \
-  X(read_tap, 5.7)                \
-  X(combine_tap, 0.95)            \
-  X(transform_weight, 2)          \
-  X(transform_weight_gradient, 7) \
-  X(stream_from_memory, 6.9)      \
-  X(change_layout, 6)             \
-  X(store_output, 12)             \
-  X(nchw_multiply_add, 0.67)      \
-  X(nchw_im2col, 2)               \
-  X(nchw_visit_panel, 300)        \
-  X(nchw_copy_weight, 2)
+// Cycles for one vector of each kind of work: name, then the value that bench/fit_costs.py
+// fitted on a Zen 3 core with AVX2.
+#define FCL_FOR_EACH_COST(X)         \
+  X(multiply_add, 0.605)             \
+  X(gradient_multiply_add, 0.845)    \
+  X(store_sum, 4.64)                 \
+  X(spill_sum, 5.81)                 \
+  X(load_weight, 1.1)                \
+  X(transform_input, 12.6)           \
+  X(transform_output, 0.975)         \
+  X(transform_gradient, 8.22)        \
+  X(im2col, 3.98)                    \
+  X(visit_tile, 18.9)                \
+  X(read_tap, 6.3)                   \
+  X(combine_tap, 1.06)               \
+  X(transform_weight, 2.25)          \
+  X(transform_weight_gradient, 7.14) \
+  X(stream_from_memory, 7.55)        \
+  X(change_layout, 10.9)             \
+  X(store_output, 15.6)              \
+  X(nchw_multiply_add, 0.752)        \
+  X(nchw_im2col, 2.52)               \
+  X(nchw_visit_panel, 306)           \
+  X(nchw_copy_weight, 2.32)
 
 struct Costs {
 #define FCL_DEFINE(name, value) double name = value;

@@ -15,11 +15,11 @@ from fastconvlstm.ops.weight_cache import Slot
 
 _SOURCES = ("the input",)
 
-# What torch's convolution takes, in the cycles of the engine's cost model: for a
-# vector of multiply-adds at 90% of the peak rate, and for reordering a vector of weights.
-_TORCH_MULTIPLY_ADD, _TORCH_COPY = 0.56, 8
-# The engine must be this much faster than that, by a model that is often off by a fifth,
-_MARGIN = 1.15
+# What torch's convolution takes for one vector, in the cycles of the engine's cost model: to
+# multiply and add, and to reorder weights, or maps that are not channels-last.
+_TORCH_MULTIPLY_ADD, _TORCH_REORDER_WEIGHT, _TORCH_REORDER_MAP = 0.6, 14, 6
+# The engine must be this much faster than that, since the model is often off by a fifth,
+_MARGIN = 1.2
 # and repay its longer way through Python.
 _CALL_CYCLES = 30_000
 
@@ -31,16 +31,19 @@ def _converted(options: Options) -> Any:
 
 def gains(operands: Operands, options: Options, trains: bool) -> bool:
     input, weight, _ = operands
-    threads, batch, _, *map_size = torch.get_num_threads(), *options.output_shape(operands)
-    per_weight = batch * math.prod(map_size) * _TORCH_MULTIPLY_ADD + _TORCH_COPY
-    torch_cycles = weight.numel() / native.conv.lanes() * per_weight / threads
+    if math.prod(weight.shape[2:]) == 1:  # Torch has a plain GEMM for that.
+        return False
+    threads, outputs = torch.get_num_threads(), math.prod(options.output_shape(operands))
+    floats = weight.numel() * (outputs / len(weight) * _TORCH_MULTIPLY_ADD + _TORCH_REORDER_WEIGHT)
+    if input.stride(1) != 1:
+        floats += (input.numel() + outputs) * _TORCH_REORDER_MAP
+    torch_cycles = floats / native.conv.lanes() / threads
     call = (_converted(options), input.shape, weight.shape, threads)
-    cycles, uses_winograd = native.conv.estimate(*call, backward=False)
-    cycles += _CALL_CYCLES
+    cycles = native.conv.estimate(*call, backward=False) + _CALL_CYCLES
     if trains:
-        cycles += native.conv.estimate(*call, backward=True)[0] + 3 * _CALL_CYCLES
+        cycles += native.conv.estimate(*call, backward=True) + 3 * _CALL_CYCLES
         torch_cycles *= 3
-    return bool(uses_winograd and cycles * _MARGIN < torch_cycles)
+    return bool(cycles * _MARGIN < torch_cycles)
 
 
 def forward(operands: Operands, options: Options, output: Tensor, slot: Slot | None) -> None:
