@@ -2,6 +2,7 @@
 #pragma once
 
 #include "crf/binary/binary.h"
+#include "crf/math/extended.h"
 
 namespace fcl::FCL_TARGET::crf {
 
@@ -25,7 +26,8 @@ class BinaryMaxProduct : Binary {
   // The upward pass and the backtracking. Leaves the best labels in `bits`.
   bool choose(Index job) const {
     float* beliefs = scratch(job);
-    Floats check{};
+    Floats check{}, largest{};
+    float lowest_score = 0;
     for (const Step* step = steps_; step != steps_ + nodes_; ++step) {
       prefetch_ahead(step, beliefs);
       float* own = beliefs + step->node * 2 * kSamples;
@@ -43,7 +45,9 @@ class BinaryMaxProduct : Binary {
         });
         messages[r] = best[1] - best[0];
         check += odds * 0;
+        largest = max(magnitude(odds), largest);
       });
+      lowest_score = min(lowest_score, min(min(table[0], table[1]), min(table[2], table[3])));
       receive(*step, beliefs, messages);
       unroll<2>([&](auto parent) FCL_LAMBDA {
         const auto placed = Vector<Samples>(ones[parent]) << lane_numbers<Samples>();
@@ -59,7 +63,9 @@ class BinaryMaxProduct : Binary {
       __builtin_memcpy(ones, beliefs + step->node * 2 * kSamples, sizeof(ones));
       chosen[step->node] = (ones[0] & ~chosen[step->parent]) | (ones[1] & chosen[step->parent]);
     }
-    return !any(check != 0);
+    // A huge score swallows the others, which matters if a table can rule its label out.
+    const bool may_be_dead = any(offset_for(min(largest, broadcast(-lowest_score))) > 0);
+    return !any(check != 0) && !may_be_dead;
   }
 };
 

@@ -104,3 +104,14 @@ def test_equal_huge_scores_change_no_probability(batch, own_trees, name, huge):
 def test_the_floating_point_mode_is_restored():
     functional.tree_crf_log_partition(torch.zeros(1, 2, 2), torch.zeros(2, 2), [-1, 0])
     assert torch.tensor(1e-30) * 1e-10 > 0
+
+
+@pytest.mark.parametrize("batch", [1, 32])
+def test_a_huge_score_that_a_constraint_rules_out_changes_no_binary_label(batch):
+    emissions, transitions = torch.randn(batch, 9, 2), torch.randn(2, 2)
+    transitions[:, 1] = -math.inf
+    expected = functional.tree_crf_decode(emissions, transitions, None)
+    emissions[:, 1, 1] = 1e9
+    with fastconvlstm.explain() as routes:
+        assert torch.equal(functional.tree_crf_decode(emissions, transitions, None), expected)
+    assert routes[0].fallback is not None
