@@ -161,7 +161,7 @@ void form_teams_and_waves(const Shape& shape, const Request& request, Plan& plan
 
   // Adding to the weight gradient costs as much as a few rows do, and as much as a few dozen once
   // it has outgrown the cache or has a value for each point.
-  Index wanted = weight_bytes > 0.7 * kSharedCacheBytes || plan.is_direct ? 256 : 96;
+  Index wanted = weight_bytes > kSharedCacheBytes || plan.is_direct ? 256 : 96;
   if (request.save_memory) wanted /= 4;
   if (forced.history_rows) wanted = forced.history_rows;
   if (!request.weight_gradient[0] && !request.weight_gradient[1]) wanted = 1;

@@ -59,12 +59,17 @@ class BackwardData {
     return patches_ + ((team * weights_.panels() + panel) * plan_.wave_rows + row) * patch_floats_;
   }
 
-  // About where a team's tiles start, so that it mostly adds its own patches.
+  // About where a team's tiles start, so that it mostly adds its own patches. Tiles that fell back
+  // are not in row-major order, and the teams' ranges must still not overlap.
   Index first_pixel(const Wave& wave, Index team) const {
-    const Tile* const tile = team < plan_.teams ? wave.first_tile(team) : nullptr;
-    if (team == 0 || tile == nullptr) return team == 0 ? 0 : kOwnsAll.pixels.end;
+    if (team == plan_.teams) return kOwnsAll.pixels.end;
     const Index pixels = engine_.geometry.input_pixels;
-    return tile->slot * pixels + engine_.tiling.number_of(*tile) * pixels / plan_.tiles;
+    Index first = 0;
+    for (Index earlier = 1; earlier <= team; ++earlier) {
+      const Tile& tile = wave.first_tile(earlier);
+      first = max(first, tile.slot * pixels + engine_.tiling.number_of(tile) * pixels / plan_.tiles);
+    }
+    return first;
   }
 
   void add_patches(const Wave& wave, Range panels, const Sources& gradients) const {

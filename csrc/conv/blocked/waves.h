@@ -22,11 +22,8 @@ class Wave {
     return ceil_div(ceil_div(tiles, plan.teams), plan.wave_rows);
   }
 
-  // The first tile of a team in any wave, or null if it and the later teams have none.
-  const Tile* first_tile(Index team) const {
-    const Index first = tile_count_ * team / plan_.teams;
-    return first < tile_count_ ? tiles_ + first : nullptr;
-  }
+  // Of all waves. A team with none gives the next team's.
+  const Tile& first_tile(Index team) const { return tiles_[tile_count_ * team / plan_.teams]; }
 
   WaveRows of_team(Index team) const {
     const Range all = nth_part({0, tile_count_}, team, plan_.teams);

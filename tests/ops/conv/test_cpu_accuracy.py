@@ -35,6 +35,18 @@ def test_hard_values_and_losses(values, loss, operands):
     check_convolution(operands, OPTIONS, LOSSES[loss](SHAPE))
 
 
+@pytest.mark.parametrize("threads", [2, 4, 7])
+@pytest.mark.parametrize("loss", ["one loud pixel", "weighted"])
+def test_threads_share_the_tiles_that_fall_back(loss, threads, operands, planner):
+    planner((1, 6, 8), mc=4, shards=False)
+    torch.set_num_threads(threads)
+    grad_output = LOSSES[loss](SHAPE)
+    grad_output[..., 12, 17] *= 1e7
+    with reports() as found:
+        check_convolution(operands._replace(input=VALUES["fill values"](SHAPE)), OPTIONS, grad_output)
+    assert all(sum(each.main.fallbacks) > 0 for each in found)
+
+
 def test_ordinary_values_stay_on_the_largest_tile(operands):
     with reports() as found:
         check_convolution(operands._replace(input=operands.input.relu()), OPTIONS)
