@@ -92,10 +92,7 @@ class TreeCRF(CRFBase):
         self.transitions = nn.Parameter(torch.empty(*tables, *table, device=device, dtype=dtype))
         self.start = nn.Parameter(torch.empty(*per_edge, table[0], device=device, dtype=dtype))
 
-        self._add_buffer("parents", tree)
-        self._add_buffer("label_counts", counts)
-        count = num_edge_types or nodes
-        self._add_constraint("allowed", allowed, [table, (count, *table)] if count else [table])
+        self._add_structure(tree, counts, allowed)
         self.reset_parameters()
 
     def _problem(  # type: ignore[override]
@@ -118,6 +115,25 @@ class TreeCRF(CRFBase):
                 f"emissions: expected the tree's {len(tree)} nodes, got {emissions.shape[1]}"
             )
         return problem
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Completes a module that version 0.1 pickled."""
+        super().__setstate__(state)
+        if "_given" in state:
+            return
+        self._given, self._constraint_shapes, self.num_edge_types = {}, {}, None
+        self._add_structure(self.parents, self.label_counts, self.allowed)
+        for name in self._given:
+            self._restore(name)
+
+    def _add_structure(
+        self, tree: Tensor | None, counts: Tensor | None, allowed: Tensor | None
+    ) -> None:
+        self._add_buffer("parents", tree)
+        self._add_buffer("label_counts", counts)
+        per_node, table = counts if tree is None else tree, (self.num_labels, self.num_labels)
+        count = self.num_edge_types or (per_node is not None and len(per_node))
+        self._add_constraint("allowed", allowed, [table, (count, *table)] if count else [table])
 
     def extra_repr(self) -> str:
         nodes = "" if self.parents is None else f", nodes={len(self.parents)}"

@@ -67,7 +67,8 @@ class BackwardData {
     Index first = 0;
     for (Index earlier = 1; earlier <= team; ++earlier) {
       const Tile& tile = wave.first_tile(earlier);
-      first = max(first, tile.slot * pixels + engine_.tiling.number_of(tile) * pixels / plan_.tiles);
+      first =
+          max(first, tile.slot * pixels + engine_.tiling.number_of(tile) * pixels / plan_.tiles);
     }
     return first;
   }

@@ -111,7 +111,8 @@ class ForwardGuard {
       const Floats peak = buffers[source].peak(engine_.plan.points);
       for (Index lane = 0; lane < some.size(); ++lane) {
         const double largest_sum = double(peak[lane]) * tolerance.gain[source];
-        const double bearable = max<double>(absolute_for(tolerance, tiles[lane].slot),
+        const double bearable = max<double>(
+            absolute_for(tolerance, tiles[lane].slot),
             tolerance.growth * min(double(tolerance.contrast) * quietest[lane], largest_sum));
         const bool is_finite = peak[lane] < __builtin_inff();
         if (is_finite && largest_sum * engine_.plan.growth <= bearable) continue;

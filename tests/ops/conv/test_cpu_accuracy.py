@@ -43,7 +43,9 @@ def test_threads_share_the_tiles_that_fall_back(loss, threads, operands, planner
     grad_output = LOSSES[loss](SHAPE)
     grad_output[..., 12, 17] *= 1e7
     with reports() as found:
-        check_convolution(operands._replace(input=VALUES["fill values"](SHAPE)), OPTIONS, grad_output)
+        check_convolution(
+            operands._replace(input=VALUES["fill values"](SHAPE)), OPTIONS, grad_output
+        )
     assert all(sum(each.main.fallbacks) > 0 for each in found)
 
 
