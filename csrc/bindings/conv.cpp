@@ -190,6 +190,7 @@ void bind_planner(py::module_ module) {
 void bind_conv(py::module_ module) {
   py::class_<conv::GeometryOptions>(module, "Options").def(py::init<py::handle>());
   py::class_<conv::KeptWeights>(module, "KeptWeights").def(py::init<>());
+  module.attr("slowdown_to_report") = conv::kSlowdownToReport;
   module.def("forward", conv::forward);
   module.def("backward", conv::backward);
   conv::bind_planner(module);

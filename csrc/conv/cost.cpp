@@ -90,12 +90,11 @@ Gemms gemms_of(const Shape& shape, const Request& request, const Plan& plan) {
             outputs,     lanes,           vector_bytes};
   }
   const Index folded_taps = plan.is_direct ? plan.points : 1;
-  const Index width =
-      shape.parts_together ? kPanelVectors / shape.parts * shape.parts : kPanelVectors;
+
   return {plan.points / folded_taps,
           joined_channels(shape, lanes) * folded_taps,
           outputs,
-          ceil_div(outputs, width),
+          ceil_div(outputs, panel_vectors(shape, false)),
           source_blocks(shape, lanes),
           lanes * folded_taps,
           vector_bytes};

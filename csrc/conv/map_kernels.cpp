@@ -173,6 +173,20 @@ void Maps::measure(Index slot, Range range) const {
     sum_squares<1>(values + first * kLanes, row_count, stride, &squares);
     norms[first] = __builtin_fabsf(__builtin_sqrtf(sum_of_lanes(squares)));
   }
+  // The squares of smaller values than this underflow, so those are measured again, scaled up.
+  constexpr float kTiny = 0x1p-52f, kScale = 0x1p76f;
+  int has_tiny = 0;
+  for (Index pixel = range.begin; pixel < range.end; ++pixel)
+    has_tiny |= (norms[pixel] > 0) & (norms[pixel] < kTiny);
+  for (Index pixel = range.begin; has_tiny && pixel < range.end; ++pixel) {
+    if (!(norms[pixel] > 0 && norms[pixel] < kTiny)) continue;
+    Floats squares{};
+    for (Index row = 0; row < row_count; ++row) {
+      const Floats scaled = load(values + row * stride + pixel * kLanes) * kScale;
+      squares += scaled * scaled;
+    }
+    norms[pixel] = __builtin_sqrtf(sum_of_lanes(squares)) / kScale;
+  }
 }
 
 ChannelValues::ChannelValues(Workspace& workspace, const Layout& layout,

@@ -149,7 +149,7 @@ Outcome forward(const Convolution& call, const View<float, 3>& output, const Res
   for (Report earlier{};;) {
     const Schedule schedule = choose_schedule(shape, demand);
     ForwardShard** const shards =
-        run_shards<ForwardShard>(schedule.batching, resources.workspace, [&](Index) {
+        run_shards<ForwardShard>(schedule.batching, resources, [&](Index) {
           return make<ForwardShard>(resources.workspace, call, schedule, output, resources);
         });
     Report report{};
@@ -160,13 +160,13 @@ Outcome forward(const Convolution& call, const View<float, 3>& output, const Res
       output_square += shards[number]->output_square;
     }
     count_redone(report, earlier);
-    if (report.plan.is_direct) return {schedule.batching, report};
+    if (report.largest_growth <= 1) return {schedule.batching, report};
     RowNorms& norms = resources.weights.norms[0];
     if (norms.typical < 0)
       norms = measure_rows(call.problem.weight[0], ceil_div(shape.channels, 8), 1);
-    const double error = kUnitError * report.plan.growth * norms.typical;
+    const double error = kUnitError * report.largest_growth * norms.typical;
     const double noise = error * error * input_square * shape.channels / shape.source_channels[0];
-    demand.max_growth = growth_for_result(output_square, noise, report.plan.growth);
+    demand.max_growth = growth_for_result(output_square, noise, report.largest_growth);
     if (demand.max_growth == 0) return {schedule.batching, report};
     earlier = report;
   }
@@ -191,7 +191,7 @@ Outcome backward(const Convolution& call, const View<const float, 3>& grad_outpu
     const ChannelSums bias(workspace, batching.layout,
                            batching.shards * count_shares(batching.threads), shape.channels, 1);
     BackwardShard** const shards =
-        run_shards<BackwardShard>(batching, workspace, [&](Index number) {
+        run_shards<BackwardShard>(batching, resources, [&](Index number) {
           return make<BackwardShard>(workspace, call, schedule, grad_output, gradients.input,
                                      weights[number], gradients.bias.data ? &bias : nullptr, number,
                                      resources);
@@ -203,7 +203,7 @@ Outcome backward(const Convolution& call, const View<const float, 3>& grad_outpu
       add_to(report, shards[number]->pass.report);
     count_redone(report, earlier);
     demand.max_growth =
-        growth_for_gradient(gradients.weight, report.gradient_noise[0], report.plan.growth);
+        growth_for_gradient(gradients.weight, report.gradient_noise[0], report.largest_growth);
     if (demand.max_growth == 0) return {batching, report};
     earlier = report;
   }

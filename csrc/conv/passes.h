@@ -77,6 +77,11 @@ class ForwardPass {
 
 struct WeightGradients {
   View<float, 3> weight[kSources];  // Contiguous. Those that the request wants must be present.
+
+  Sources needed_of(const Sources& sources) const {
+    return {
+        {weight[0].data ? sources.maps[0] : nullptr, weight[1].data ? sources.maps[1] : nullptr}};
+  }
 };
 
 class BackwardPass {

@@ -225,6 +225,11 @@ Plan choose_plan(const Shape& shape, const Request& request) {
   return memoised(std::pair(shape, request), [&] { return choose_blocked_plan(shape, request); });
 }
 
+Index panel_vectors(const Shape& shape, bool backward) {
+  return shape.parts_together && !backward ? kPanelVectors / shape.parts * shape.parts
+                                           : kPanelVectors;
+}
+
 Plan fallback_plan(const Shape& shape, const Request& request, const Plan& plan) {
   Plan direct = direct_plan(shape);
   Request alike = request;

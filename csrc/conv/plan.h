@@ -64,6 +64,9 @@ struct Request {
 // Chooses by a model of the cost and never by timing, so that results repeat.
 Plan choose_plan(const Shape& shape, const Request& request);
 
+// The columns of one panel. Forward, an epilogue may need whole sets of parts.
+Index panel_vectors(const Shape& shape, bool backward);
+
 // The direct algorithm with kept weights, for the tiles that cannot follow `plan`.
 Plan fallback_plan(const Shape& shape, const Request& request, const Plan& plan);
 

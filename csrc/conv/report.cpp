@@ -4,6 +4,7 @@ namespace fcl::conv {
 
 void add_to(Report& total, const Report& more) {
   if (total.plan.points == 0) total.plan = more.plan;
+  if (more.largest_growth > total.largest_growth) total.largest_growth = more.largest_growth;
   total.cycles += more.cycles;
   total.ideal_cycles += more.ideal_cycles;
   total.tiles += more.tiles;

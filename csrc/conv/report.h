@@ -9,9 +9,10 @@ namespace fcl::conv {
 constexpr int kGradientCause = kSources, kCauses = kSources + 1;
 
 struct Report {
-  Plan plan;            // The last one.
-  double cycles;        // By the cost model.
-  double ideal_cycles;  // What they would have been on ordinary values.
+  Plan plan;              // The last one.
+  double largest_growth;  // Of all that ran.
+  double cycles;          // By the cost model.
+  double ideal_cycles;    // What they would have been on ordinary values.
   Index tiles, fallbacks[kCauses];
   bool limits[kCauses];  // Whether it made so many fall back that a safer plan was looked for.
   bool is_redone;        // On a safer plan, since its terms cancelled.

@@ -1,22 +1,33 @@
 // Runs a call's shards side by side. See batching.h.
 #pragma once
 
-#include "conv/batching.h"
+#include "conv/op.h"
 #include "conv/partial_gradients.h"
 
 namespace fcl::FCL_TARGET::conv {
 
 // make(number) gives a shard, which has run(slots) for each of its groups, and then finish().
 template <class Shard, class Make>
-Shard** run_shards(const Batching& batching, Workspace& workspace, const Make& make) {
-  Shard** const shards = allocate<Shard*>(workspace, batching.shards);
+Shard** run_shards(const Batching& batching, const Resources& resources, const Make& make) {
+  Shard** const shards = allocate<Shard*>(resources.workspace, batching.shards);
   for (Index number = 0; number < batching.shards; ++number) shards[number] = make(number);
+  Index unstarted = batching.shards, unfinished = batching.shards;
+  struct Countdown {  // It also counts a shard that throws.
+    Index& count;
+    ~Countdown() { __atomic_fetch_sub(&count, 1, __ATOMIC_RELAXED); }
+  };
   parallel_for(batching.shards, batching.shards, [&](Index number, Index) {
-    const Range own = nth_part({0, batching.slots}, number, batching.shards);
-    const Index groups = ceil_div(own.size(), batching.group);
-    for (Index group = 0; group < groups; ++group)
-      shards[number]->run(nth_part(own, group, groups));
-    shards[number]->finish();
+    __atomic_fetch_sub(&unstarted, 1, __ATOMIC_RELAXED);
+    {
+      const Countdown countdown{unfinished};
+      const Range own = nth_part({0, batching.slots}, number, batching.shards);
+      const Index groups = ceil_div(own.size(), batching.group);
+      for (Index group = 0; group < groups; ++group)
+        shards[number]->run(nth_part(own, group, groups));
+      shards[number]->finish();
+    }
+    if (__atomic_load_n(&unstarted, __ATOMIC_RELAXED) == 0)
+      resources.interrupts.poll_until_zero(&unfinished);
   });
   return shards;
 }

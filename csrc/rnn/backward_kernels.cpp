@@ -205,7 +205,7 @@ Outcome run_once(const Layer& layer, const Demand& demand, const ResultGradients
        cell.parameters}};
   const StateMaps state_maps{layer.sizes, batching, workspace};
   BackwardShard** const shards =
-      conv::run_shards<BackwardShard>(batching, workspace, [&](Index number) {
+      conv::run_shards<BackwardShard>(batching, resources, [&](Index number) {
         return conv::make<BackwardShard>(workspace, layer, outcome.schedule, incoming, gradients,
                                          totals, number, resources, state_maps);
       });
@@ -222,7 +222,7 @@ double safer_growth(const Outcome& outcome, const Gradients& gradients) {
   for (const conv::Report* report : {&outcome.stages, &outcome.projection}) {
     for (const Source source : {kHidden, kInput}) {
       const double growth = conv::growth_for_gradient(
-          gradients.weight[source], report->gradient_noise[source], report->plan.growth);
+          gradients.weight[source], report->gradient_noise[source], report->largest_growth);
       if (growth > 0 && (least == 0 || growth < least)) least = growth;
     }
   }

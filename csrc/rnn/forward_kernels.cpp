@@ -171,7 +171,7 @@ Outcome forward(const Layer& layer, const Results& results, const conv::Resource
                 {},     conv::kMaxGrowth};
   Outcome outcome{choose_schedule(layer.sizes, demand), {}, {}, {}, 1};
   const ErrorBudget budget(layer, outcome.schedule.uses_winograd, resources);
-  demand.max_growth = budget.first_growth();
+  if (outcome.schedule.uses_winograd) demand.max_growth = budget.first_growth();
   if (demand.max_growth < conv::kMaxGrowth) {
     const double ideal_cycles = outcome.schedule.cycles;
     outcome.schedule = choose_schedule(layer.sizes, demand);
@@ -180,11 +180,10 @@ Outcome forward(const Layer& layer, const Results& results, const conv::Resource
 
   const conv::Batching& batching = outcome.schedule.batching;
   const StateMaps state_maps{layer.sizes, batching, resources.workspace};
-  ForwardShard** const shards =
-      conv::run_shards<ForwardShard>(batching, resources.workspace, [&](Index) {
-        return conv::make<ForwardShard>(resources.workspace, layer, outcome.schedule, results,
-                                        budget, resources, state_maps);
-      });
+  ForwardShard** const shards = conv::run_shards<ForwardShard>(batching, resources, [&](Index) {
+    return conv::make<ForwardShard>(resources.workspace, layer, outcome.schedule, results, budget,
+                                    resources, state_maps);
+  });
   float sensitivity = 1;
   for (Index number = 0; number < batching.shards; ++number)
     shards[number]->add_to(outcome, sensitivity);

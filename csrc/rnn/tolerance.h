@@ -13,11 +13,13 @@ namespace fcl::FCL_TARGET::rnn {
 
 class ErrorBudget {
  public:
-  // Reads the weights, unless their norms are known or no plan needs them.
+  // Reads the weights, unless their norms are known or no plan needs them. Unread, they allow the
+  // backward pass only harmless tiles.
   ErrorBudget(const Layer& layer, bool is_needed, const conv::Resources& resources)
       : cell_(kCells[layer.cell.cell]),
         harmless_(conv::harmless_growth(layer.sizes.hidden_channels + layer.sizes.in_channels)) {
     if (!is_needed) return;
+    max_growth_ = conv::kMaxGrowth;
     conv::RowNorms* const norms = resources.weights.norms;
     for (const Source source : {kHidden, kInput}) {
       const View<const float, 3>& weight = layer.weight[source];
@@ -101,7 +103,7 @@ class ErrorBudget {
 
   const CellTraits& cell_;
   const float harmless_;
-  float gain_[conv::kSources] = {}, feedback_ = 1, hidden_sums_ = 0, max_growth_ = conv::kMaxGrowth;
+  float gain_[conv::kSources] = {}, feedback_ = 1, hidden_sums_ = 0, max_growth_ = 0;
   bool is_finite_ = true;
 };
 

@@ -1,6 +1,7 @@
 #include "runtime/interrupts.h"
 
 #include <chrono>
+#include <thread>
 
 namespace fcl {
 namespace {
@@ -29,6 +30,11 @@ bool Interrupts::pending() {
     next_poll_ = now() + kPollNanoseconds;
   }
   return __atomic_load_n(&pending_, __ATOMIC_RELAXED);
+}
+
+void Interrupts::poll_until_zero(const Index* remaining) {
+  if (calling_thread_ != &thread_identity) return;
+  while (__atomic_load_n(remaining, __ATOMIC_RELAXED) > 0 && !pending()) std::this_thread::yield();
 }
 
 void Interrupts::throw_if_pending() {

@@ -20,6 +20,10 @@ class Interrupts {
   // and only a few dozen times a second.
   bool pending();
 
+  // On the calling thread, keeps asking the host until `*remaining` is zero, so that the threads
+  // which are still at work can be interrupted too. On any other it returns at once.
+  void poll_until_zero(const Index* remaining);
+
   // Throws Interrupted.
   void throw_if_pending();
 

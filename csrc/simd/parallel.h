@@ -12,27 +12,28 @@ namespace fcl::FCL_TARGET {
 // which only selects scratch memory. Denormal numbers count as zero in it.
 template <class Body>
 void parallel_for(Index items, Index threads, const Body& body) {
+  if (items == 0) return;
   constexpr Index kMaxQueues = 64;
   struct alignas(64) Queue {
     Index next, end;
   };
   struct Shared {
     const Body* body;
-    Index workers, count, turns;
+    Index workers, count, visits;
     Queue queues[kMaxQueues];
   } shared;
   shared.body = &body;
   shared.workers = items < threads ? items : threads;
   shared.count = shared.workers < kMaxQueues ? shared.workers : kMaxQueues;
-  shared.turns = steals_work() ? shared.count : 1;
+  shared.visits = steals_work() ? shared.count : 1;
   for (Index queue = 0; queue < shared.count; ++queue) {
     shared.queues[queue] = {items * queue / shared.count, items * (queue + 1) / shared.count};
   }
   const auto drain = [](Index worker, Index, void* context) {
     [[maybe_unused]] const FlushDenormals flush;
     Shared& shared = *static_cast<Shared*>(context);
-    for (Index turn = 0; turn < shared.turns; ++turn) {
-      Queue& queue = shared.queues[(worker * shared.count / shared.workers + turn) % shared.count];
+    for (Index visit = 0; visit < shared.visits; ++visit) {
+      Queue& queue = shared.queues[(worker * shared.count / shared.workers + visit) % shared.count];
       while (__atomic_load_n(&queue.next, __ATOMIC_RELAXED) < queue.end) {
         const Index item = __atomic_fetch_add(&queue.next, 1, __ATOMIC_RELAXED);
         if (item < queue.end) (*shared.body)(item, worker);

@@ -48,10 +48,11 @@ class BackwardData {
 
  private:
   // Patches overlap, so each line of the maps has one owner, which adds to it in order of tiles.
-  // Those that start in a range of the batch's pixels are dealt out to `turns` owners in turn.
+  // Those that start in a range of the batch's pixels are dealt out among `ways` owners, line by
+  // line.
   struct Owner {
     Range pixels;
-    Index turn, turns;
+    Index way, ways;
   };
   static constexpr Owner kOwnsAll{{0, -kOutside}, 0, 1};
 
@@ -74,12 +75,12 @@ class BackwardData {
   }
 
   void add_patches(const Wave& wave, Range panels, const Sources& gradients) const {
-    Index turns = 1;
-    while (plan_.teams * panels.size() * turns < plan_.threads) turns *= 2;
-    parallel_for(plan_.teams * panels.size() * turns, plan_.threads, [&](Index item, Index) {
-      const Index panel = panels.begin + item / turns % panels.size(),
-                  own = item / turns / panels.size();
-      const Owner owner{{first_pixel(wave, own), first_pixel(wave, own + 1)}, item % turns, turns};
+    Index ways = 1;
+    while (plan_.teams * panels.size() * ways < plan_.threads) ways *= 2;
+    parallel_for(plan_.teams * panels.size() * ways, plan_.threads, [&](Index item, Index) {
+      const Index panel = panels.begin + item / ways % panels.size(),
+                  own = item / ways / panels.size();
+      const Owner owner{{first_pixel(wave, own), first_pixel(wave, own + 1)}, item % ways, ways};
       const Index pixels = engine_.geometry.input_pixels;
       for (Index team = 0; team < plan_.teams; ++team) {
         const WaveRows rows = wave.of_team(team);
@@ -118,7 +119,7 @@ class BackwardData {
                                                  const Index* columns) FCL_LAMBDA {
       const Index start = first_pixel + line;
       if (start < owner.pixels.begin || start >= owner.pixels.end) return;
-      if (owner.turns > 1 && (start / width & (owner.turns - 1)) != owner.turn) return;
+      if (owner.ways > 1 && (start / width & (owner.ways - 1)) != owner.way) return;
       for (Index point = 0; point < line_points; ++point) {
         if (columns[point] < 0 || (marks && marks[first_point + point] == Mark::kZero)) continue;
         const float* const from = patch + (first_point + point) * kPanelFloats;

@@ -7,6 +7,7 @@
 //   that would spread to other pixels.
 // - A source's share of the weight gradient falls back where the source and the gradient are large
 //   at different pixels. The error grows with the product of their sizes, and the result does not.
+//   All of it falls back if they never meet at some tap, whose gradient must be exactly zero.
 #pragma once
 
 #include "conv/blocked/tile_norms.h"
@@ -61,6 +62,8 @@ class BackwardGuard {
     // Of each source's share of the weight gradient at one tap: its expected square, and what that
     // would be if the source were the same all over the tile. The error follows the second.
     double signal[kSources], exposure[kSources];
+    // A bit for each tap, modulo 64, at which the source and the gradient are both nonzero.
+    std::uint64_t live_taps[kSources];
   };
 
   // Leaves the squares of the norms in buffers[0], in units of the peak, which it returns.
@@ -87,7 +90,7 @@ class BackwardGuard {
       const Verdict verdict = nonzeros[lane] == 0 ? Verdict::kSkip
                               : would_spread      ? Verdict::kDirect
                                                   : Verdict::kWinograd;
-      findings_[some.begin + lane] = {verdict, peak[lane], least[lane], {}, {}};
+      findings_[some.begin + lane] = {verdict, peak[lane], least[lane], {}, {}, {}};
       has_zeros[lane] = verdict == Verdict::kWinograd && nonzeros[lane] < on_map;
     }
     if (any(has_zeros)) {
@@ -104,7 +107,7 @@ class BackwardGuard {
     return peak;
   }
 
-  // NaN counts as zero here: it spoils the same weights' gradients in either algorithm.
+  // NaN counts as zero here: either algorithm carries it into that channel's weight gradient.
   static Floats square_relative_to(Floats peak, const TileNorms& norms, Index count) {
     const Floats scale = 1 / peak;
     Floats total{};
@@ -122,17 +125,25 @@ class BackwardGuard {
     const Floats peak = patch.peak(engine_.plan.points);
     const Floats mean =
         square_relative_to(peak, patch, engine_.plan.points) / float(engine_.plan.points);
+    const Tiling& tiling = engine_.tiling;
     Floats signal{}, exposure{};
-    for (Index output = 0; output < engine_.tiling.outputs; ++output) {
-      Floats window{};
-      patch.for_each_in_window(output, [&](Floats square) FCL_LAMBDA { window += square; });
-      signal += gradient[output] * window;
-      exposure += gradient[output] * mean;
+    for (Index output = 0; output < tiling.outputs; ++output) exposure += gradient[output] * mean;
+    MaskOf<Floats> live_taps[2] = {};
+    for (Index tap = 0; tap < engine_.geometry.taps; ++tap) {
+      const Floats* const shifted = &patch[tiling.tap_point(tap)];
+      Floats at_tap{};
+      for (Index output = 0; output < tiling.outputs; ++output) {
+        at_tap += gradient[output] * shifted[tiling.output_point(output)];
+      }
+      signal += at_tap;
+      live_taps[tap / 32 % 2] |= (at_tap > 0) & std::int32_t(1u << tap % 32);
     }
     for (Index lane = 0; lane < some.size(); ++lane) {
       Finding& finding = findings_[some.begin + lane];
       const double unit = double(peak[lane]) * gradient_peak[lane];
       const bool is_finite = peak[lane] < __builtin_inff();
+      finding.live_taps[source] = std::uint64_t(std::uint32_t(live_taps[1][lane])) << 32 |
+                                  std::uint32_t(live_taps[0][lane]);
       finding.signal[source] = is_finite ? unit * unit * signal[lane] / engine_.geometry.taps : 0;
       finding.exposure[source] = is_finite ? unit * unit * exposure[lane] : __builtin_inf();
     }
@@ -179,19 +190,24 @@ class BackwardGuard {
       for (Index index = 0; index < count; ++index) {
         const Finding& finding = findings_[index];
         if (finding.verdict == Verdict::kWinograd)
-          body(tiles[index], finding.signal[source], finding.exposure[source]);
+          body(tiles[index], finding.signal[source], finding.exposure[source],
+               finding.live_taps[source]);
       }
     };
     double signal = 0, exposure = 0, kept = 0;
-    for_each_finding([&](Tile&, double own_signal, double own_exposure) {
+    std::uint64_t silent_taps = ~std::uint64_t{0} >> max<Index>(64 - engine_.geometry.taps, 0);
+    for_each_finding([&](Tile&, double own_signal, double own_exposure, std::uint64_t live_taps) {
+      silent_taps &= ~live_taps;
       signal += own_signal;
       exposure += own_exposure;
     });
     const double growth = engine_.plan.growth,
                  ratio = kNoiseGrowth * kNoiseGrowth / (growth * growth);
+    if (silent_taps) signal = 0;
     const bool is_safe = exposure <= ratio * signal;
     // If each tile that is kept meets this bound, their sum meets the one above.
-    for_each_finding([&](Tile& tile, double own_signal, double own_exposure) {
+    for_each_finding([&](Tile& tile, double own_signal, double own_exposure, std::uint64_t) {
+      if (silent_taps) own_signal = 0;
       if (is_safe || own_exposure <= ratio / 2 * (own_signal + signal / count)) {
         kept += own_exposure;
       } else {

@@ -22,15 +22,13 @@ class GuardedBackward final : public BackwardPass {
                    : make<BackwardGuard>(memory.workspace, main_.engine,
                                          request.slots * plan_.tiles, memory.workspace)) {
     report.plan = plan_;
+    report.largest_growth = plan_.growth;
     reads_norms = guard_ != nullptr;
   }
 
   void run(Slots slots, const Maps& grad_output, const Sources& all_sources,
            const Sources& grad_sources) override {
-    Sources sources = all_sources;
-    for (int source = 0; source < kSources; ++source) {
-      if (!target_.gradients.weight[source].data) sources.maps[source] = nullptr;
-    }
+    const Sources sources = target_.gradients.needed_of(all_sources);
     Index count = main_.engine.tiling.list(slots, tiles_);
     report.tiles += count;
     report.ideal_cycles += plan_.cycles * slots.count / request_.slots;

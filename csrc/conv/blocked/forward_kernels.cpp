@@ -43,6 +43,7 @@ class GuardedForward final : public ForwardPass {
     report.ideal_cycles += share * ideal_cycles_;
     report.cycles += share * plain_cycles_;
     report.tiles += count;
+    report.largest_growth = max(report.largest_growth, report.plan.growth);
     for (int source = 0; source < kSources; ++source) {
       report.fallbacks[source] += fallbacks[source];
       report.cycles +=

@@ -102,11 +102,6 @@ class Weights {
   }
 
  private:
-  static Index panel_vectors(const Shape& shape, bool backward) {
-    return shape.parts_together && !backward ? kPanelVectors / shape.parts * shape.parts
-                                             : kPanelVectors;
-  }
-
   PackingKey key() const {
     PackingKey key = packing_key(engine_.problem, kLanes, backward_);
     for (int axis = 0; axis < kAxes; ++axis) key.algorithm[axis] = plan_.axis[axis].algorithm;

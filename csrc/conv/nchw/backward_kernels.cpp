@@ -38,10 +38,7 @@ class Backward final : public BackwardPass {
 
   void run(Slots slots, const Maps& grad_output, const Sources& all_sources,
            const Sources& grad_sources) override {
-    Sources sources = all_sources;
-    for (int source = 0; source < kSources; ++source) {
-      if (!gradients_.weight[source].data) sources.maps[source] = nullptr;
-    }
+    const Sources sources = gradients_.needed_of(all_sources);
     // Each share has its own sums, so results do not depend on which thread runs it.
     parallel_for(plan_.threads, plan_.threads, [&](Index share, Index) {
       for_each_panel(slots, positions_, share, plan_.threads,
@@ -115,6 +112,8 @@ class Backward final : public BackwardPass {
     for_each_vector(sources, panel,
                     [to = share.inputs](const float* vector, Index offset)
                         FCL_LAMBDA { store(to + offset, load(vector)); });
+    im2col_.clear_unread(panel.number, share.inputs + of_weights.begin * kPanelFloats,
+                         of_weights.size());
     im2col_.begin(panel.number, number);
     for_each_chunk(of_data.size() + of_weights.size() ? depth_ : 0, [&](Range chunk) {
       const float* const rows = im2col_.fill(grad_output, panel.slot, panel.number, chunk, number);

@@ -56,16 +56,27 @@ class Im2col {
 
   const Index panels;  // Of one slot.
 
+  // Zeroes the pixels of a panel's rows that no tap reads, as a stride may leave. They would meet
+  // only zeros, but NaN times zero is NaN.
+  void clear_unread(Index panel, float* rows, Index count) const {
+    std::uint64_t lanes = 0;
+    const Index first = panel * geometry_.taps, end = first + geometry_.taps;
+    for (Index entry = first; entry < end; ++entry) lanes |= lanes_[entry];
+    if (lanes == ~std::uint64_t{0} >> (64 - kPanelFloats)) return;
+    for (Index index = first_stray_[first]; index < first_stray_[end]; ++index) {
+      lanes |= std::uint64_t{1} << strays_[index].lane;
+    }
+    for (Index vector = 0; vector < count * kPanelVectors; ++vector, rows += kLanes) {
+      store(rows, Floats(Mask(load(rows)) & mask_of(lanes, vector % kPanelVectors)));
+    }
+  }
+
   // Call it before fill().
   void begin(Index panel, Index worker) const {
-    Mask bits;
-    unroll<kLanes>([&](auto lane) FCL_LAMBDA { bits[int(lane)] = 1 << lane; });
     Mask* mask = masks_ + worker * geometry_.taps * kPanelVectors;
     for (Index tap = 0; tap < geometry_.taps; ++tap) {
       const std::uint64_t lanes = lanes_[panel * geometry_.taps + tap];
-      unroll<kPanelVectors>([&](auto vector) FCL_LAMBDA {
-        *mask++ = (bits & std::int32_t(lanes >> vector * kLanes)) != 0;
-      });
+      unroll<kPanelVectors>([&](auto vector) FCL_LAMBDA { *mask++ = mask_of(lanes, vector); });
     }
   }
 
@@ -102,6 +113,12 @@ class Im2col {
   struct Stray {
     Index lane, source;
   };
+
+  static FCL_INLINE Mask mask_of(std::uint64_t lanes, Index vector) {
+    Mask bits;
+    unroll<kLanes>([&](auto lane) FCL_LAMBDA { bits[int(lane)] = 1 << lane; });
+    return (bits & std::int32_t(lanes >> vector * kLanes)) != 0;
+  }
 
   bool keeps_size() const {
     for (const Axis& axis : geometry_.axis) {

@@ -18,7 +18,7 @@ struct CellTraits {
   int first_gate[kMaxStages + 1];  // Of each stage, and then the end.
   int parameters;                  // For each channel, or for each channel and pixel.
   int saved;                       // Values for the backward pass. The carry is the last.
-  int forget_gate;  // Negative unless the carry is a sum, in which errors add up.
+  int forget_gate;                 // Negative unless the carry is a sum, in which errors add up.
   bool carries_hidden;             // Whether the carry is h itself, and the only state.
   bool keeps_input_apart;          // Whether it needs the sums over x and over h separately.
 };

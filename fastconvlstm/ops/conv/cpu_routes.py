@@ -6,9 +6,6 @@ from fastconvlstm.ops.extension import native
 from fastconvlstm.ops.routes import Route, record, warn_slow
 from fastconvlstm.ops.weight_cache import Slot
 
-# A pass that took this many times as long as on ordinary values has lost most of its speed.
-SLOW = 2
-
 
 class Batching(NamedTuple):
     pixels_in_lanes: bool  # The NCHW layout, rather than the blocked one.
@@ -88,7 +85,7 @@ def publish(
     cause = "; ".join(report.causes(sources))
     threads = report.batching.shards * max(each.threads for each in report.convolutions())
     record(Route(op, pass_name, "cpu", report.algorithm(axes), threads, cause or None))
-    if cause and report.slowdown() > SLOW:
+    if cause and report.slowdown() > native.conv.slowdown_to_report:
         warn_slow(op, cause)
 
 

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import torch.nn.functional as F
 from torch import Tensor
 
-# The kernels number these by position.
 PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
 
 Margins = Sequence[tuple[int, int]]  # Padding before and after, for each spatial axis.
@@ -36,4 +35,7 @@ def convolve(
     padding = [before for before, _ in margins]
     if padding_mode != "zeros" or any(before != after for before, after in margins):
         frames, padding = pad(frames, margins, padding_mode), [0] * len(margins)
+    # On a CPU, torch 2.14 corrupts the heap in the backward pass of such a channels-last call.
+    if not isinstance(stride, int) and stride[0] != stride[-1] and max(weight.shape[2:]) == 1:
+        frames, weight = frames.contiguous(), weight.contiguous()
     return convolution(frames, weight, bias, stride, padding, dilation, groups)

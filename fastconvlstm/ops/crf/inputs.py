@@ -100,7 +100,8 @@ def with_gold(problem: Problem, labels: Tensor) -> Problem:
         check_tensor("labels", labels)
     emissions, device = problem.emissions, accelerator_of(problem.emissions)
     if labels.dtype != torch.bool:
-        return Problem(*problem[:_LABELS], as_indices("labels", labels, device))
+        before: Any = problem[:_LABELS]  # Quicker than `_replace`.
+        return Problem(*(*before, as_indices("labels", labels, device)))
     if labels.shape != emissions.shape:
         raise ValueError(
             f"labels: expected integers, or bool sets of the emissions' shape "

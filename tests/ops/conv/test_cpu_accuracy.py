@@ -61,6 +61,30 @@ def test_pixels_beside_a_fill_value_keep_their_own_accuracy(fill, operands):
     check_convolution(operands, OPTIONS, where={"result": (..., slice(11, None))})
 
 
+def test_an_outlier_is_found_among_tiny_values(operands):
+    operands.input.mul_(1e-26)[..., 12, 12] *= 1e5
+    check_convolution(operands, OPTIONS, where={"result": (..., slice(11))})
+
+
+def test_a_tap_that_the_loss_meets_only_on_padding_gets_exactly_zero(operands):
+    grad_output = torch.zeros(SHAPE)
+    grad_output[..., 0, :] = torch.randn(2, 16, 24)
+    found, exact = check_convolution(operands, OPTIONS, grad_output)
+    assert (exact["weight"][:, :, 0] == 0).all()
+    assert torch.equal(found["weight"] == 0, exact["weight"] == 0)
+
+
+@pytest.mark.parametrize("pixels_in_lanes", [False, True])
+def test_a_nan_that_a_stride_skips_changes_nothing(pixels_in_lanes, planner):
+    planner(pixels_in_lanes=pixels_in_lanes)
+    operands = draw_operands(2, 2, 4, (16, 16), (3, 3))
+    options = OPTIONS._replace(stride=(2, 2), padding_before=(0, 0), padding_after=(0, 0))
+    grad_output = torch.randn(options.output_shape(operands))
+    clean = by_engine(operands, options, grad_output)
+    operands.input[..., -1, -1] = math.nan
+    torch.testing.assert_close(by_engine(operands, options, grad_output), clean, rtol=0, atol=0)
+
+
 def test_zeros_give_exactly_zero(operands):
     operands.input[..., 5:, :] = 0
     found, _ = check_convolution(operands, OPTIONS)

@@ -12,7 +12,7 @@ from fastconvlstm.ops.torch_internals import flat_scan
 
 def decode_chain(problem: Problem) -> Tensor:
     # A scan whose inputs require gradients does not export.
-    problem = problem._make(each.detach() if isinstance(each, Tensor) else each for each in problem)
+    problem = Problem._make(each.detach() if isinstance(each, Tensor) else each for each in problem)
     problem = lowering.apply_constraints(problem)
     present, has_edge = lowering.present_nodes(problem), lowering.linked_nodes(problem)
     scores = lowering.node_scores(problem, present & ~has_edge)
