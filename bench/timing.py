@@ -12,7 +12,8 @@ from bench.gpu import floor_seconds, peak_bytes
 from bench.registry import Builder, Call, LeftOutError, Workload
 from bench.report import OTHER_RUNTIMES, OURS, Result, is_peer
 
-MOST_ROUNDS = 15
+# Working memory takes two calls to settle, so one round would time its page faults.
+LEAST_ROUNDS, MOST_ROUNDS = 2, 15
 # A turn repeats a quick call for this long, which hides the clock and the cold cache.
 TURN_SECONDS = 0.02
 # A call this long varies little, and gains little from warming up.
@@ -105,7 +106,7 @@ def time_workload(
         wait_for_idle_threads()
 
     round_seconds = sum(runner.turn_seconds for runner in [ours, *still_running()])
-    rounds = min(max(int(seconds / round_seconds), 1), MOST_ROUNDS)
+    rounds = min(max(int(seconds / round_seconds), LEAST_ROUNDS), MOST_ROUNDS)
     wait_for_idle_threads()
     benchmark.pedantic(
         ours.run, teardown=others_take_turns, rounds=rounds, iterations=ours.calls_per_turn

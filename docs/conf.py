@@ -3,8 +3,6 @@
 import re
 from typing import Any
 
-from pygments.lexers.special import TextLexer
-
 import fastconvlstm
 
 project = html_title = "fastconvlstm"
@@ -41,6 +39,5 @@ def escape_stars(app: Any, kind: str, name: str, obj: Any, options: Any, lines: 
 
 
 def setup(app: Any) -> None:
-    app.add_lexer("mermaid", TextLexer)
     app.connect("autodoc-process-docstring", escape_stars, priority=0)
     app.connect("source-read", add_navigation)

@@ -25,8 +25,7 @@ namespace {
 Activation activation_of(py::handle options, const char* field) {
   const auto name = options.attr(field).cast<std::string>();
   int number = 0;
-  for (const char* known :
-       {"sigmoid", "tanh", "relu", "hard_sigmoid", "hard_sigmoid_keras2", "identity"}) {
+  for (const char* known : kActivationNames) {
     if (name == known) return Activation(number);
     ++number;
   }
@@ -241,7 +240,8 @@ py::object forward(const Options& options, py::handle operands, py::handle resul
                    py::handle saved_tensor, conv::KeptWeights* kept, Index threads, bool reports) {
   Call call(options, operands);
   const Results results = call.results(result_tensors, call.saved<float>(saved_tensor));
-  conv::CallResources resources(threads, kept);
+  conv::CallResources resources(threads, kept,
+                                {call.layer.weight[kHidden], call.layer.weight[kInput]});
   Outcome outcome;
   {
     const py::gil_scoped_release unlocked;
@@ -262,7 +262,8 @@ py::object backward(const Options& options, py::handle operands, py::handle save
   const ResultGradients incoming =
       call.incoming(grad_results, call.saved<const float>(saved_tensor));
   const Gradients whole = call.gradients(grad_operands);
-  conv::CallResources resources(threads, kept);
+  conv::CallResources resources(threads, kept,
+                                {call.layer.weight[kHidden], call.layer.weight[kInput]});
   Outcome outcome;
   {
     const py::gil_scoped_release unlocked;

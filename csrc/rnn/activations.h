@@ -29,9 +29,10 @@ FCL_INLINE V activate(Activation activation, V x) {
       return ramp(6);
     case Activation::kHardSigmoidKeras2:
       return ramp(5);
-    default:
-      return x;
+    case Activation::kIdentity:
+      break;
   }
+  return x;
 }
 
 // Carries a gradient back through an activation whose result was `y`.
@@ -51,9 +52,10 @@ FCL_INLINE V differentiate(Activation activation, V y, V gradient) {
       return ramp(6);
     case Activation::kHardSigmoidKeras2:
       return ramp(5);
-    default:
-      return gradient;
+    case Activation::kIdentity:
+      break;
   }
+  return gradient;
 }
 
 // Those of one call. If they are the `Usual` tanh and sigmoid, that is known at compile time.

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from fastconvlstm.functional.convlstm import State
 from fastconvlstm.functional.layer import Settings
 from fastconvlstm.functional.recurrent import Weights, run_step
-from fastconvlstm.nn.conv import Conv2d
+from fastconvlstm.nn.conv import Conv2d, pads_as_stated
 from fastconvlstm.nn.refusals import is_expanded, refuse_scripting
 from fastconvlstm.ops.arguments import check_count, per_axis
 from fastconvlstm.ops.conv.reference import PADDING_MODES
@@ -19,7 +19,7 @@ from fastconvlstm.ops.routes import Route, record, warn_slow
 from fastconvlstm.ops.torch_internals import has_hooks
 
 _GATE_ORDER = "ifog"
-_CONV_FORWARDS = (nn.Conv2d.forward, Conv2d.forward)  # The second after `optimize`.
+_CONVOLUTIONS = (nn.Conv2d._conv_forward, Conv2d._conv_forward)  # The second after `optimize`.
 STEP_SETTINGS = {
     mode: Settings(LSTM.name, _GATE_ORDER, padding_mode=mode) for mode in PADDING_MODES
 }
@@ -111,7 +111,9 @@ class ConvLSTMCell(nn.Module):
         Pruning, for one, makes the weight in a hook.
         """
         if not (
-            runs_as(conv, _CONV_FORWARDS)
+            runs_as(conv, (nn.Conv2d.forward,))
+            and type(conv)._conv_forward in _CONVOLUTIONS
+            and pads_as_stated(conv)
             and conv.padding == self._conv_padding
             and conv.kernel_size == self.kernel_size
             and conv.stride == conv.dilation == (1, 1)

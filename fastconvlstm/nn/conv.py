@@ -6,7 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastconvlstm.ops.conv.op import try_kernels
+from fastconvlstm.ops.conv.op import resolve_margins, try_kernels
+from fastconvlstm.ops.torch_internals import explicit_margins
+
+
+def pads_as_stated(module: Any) -> bool:
+    """Whether torch would pad by `module.padding`."""
+    if module.padding_mode == "zeros":
+        return True
+    geometry = module.stride, module.padding, module.dilation, module.padding_mode
+    return explicit_margins(module) == resolve_margins(module.kernel_size, geometry)
 
 
 class _OnKernels:
@@ -14,10 +23,11 @@ class _OnKernels:
 
     def _conv_forward(self: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if not torch.jit.is_scripting():  # TorchScript skips this branch, and cannot call super().
-            geometry = self.stride, self.padding, self.dilation, self.padding_mode
-            output = try_kernels(input, weight, bias, geometry, self.groups, self._AXES)
-            if output is not None:
-                return output
+            if pads_as_stated(self):
+                geometry = self.stride, self.padding, self.dilation, self.padding_mode
+                output = try_kernels(input, weight, bias, geometry, self.groups, self._AXES)
+                if output is not None:
+                    return output
         return self._torch_conv_forward(input, weight, bias)
 
 

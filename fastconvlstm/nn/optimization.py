@@ -14,7 +14,7 @@ from torch.nn.utils.parametrize import is_parametrized, type_before_parametrizat
 
 from fastconvlstm.nn.conv import Conv1d, Conv2d, Conv3d
 from fastconvlstm.ops.routes import Route, record
-from fastconvlstm.ops.weight_cache import cached_weights
+from fastconvlstm.ops.weight_cache import weight_scope
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
@@ -46,7 +46,8 @@ def optimize(model: _Model) -> _Model:
     for module in model.modules():
         if isinstance(module, (*_REPLACEMENTS, *_TRANSPOSED)):
             record(_replace(module))
-    if not isinstance(model, (_CachesWeights, *_REPLACEMENTS)):
+    # A graph module rewrites its own class, which must therefore stay.
+    if not isinstance(model, (_CachesWeights, torch.fx.GraphModule, *_REPLACEMENTS)):
         _change_class(model, _extend(type_before_parametrizations(model), _CachesWeights))
     return model
 
@@ -88,7 +89,7 @@ class _CachesWeights:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             return super().__call__(*args, **kwargs)  # type: ignore[misc]
-        with cached_weights():
+        with weight_scope(vouches=False):
             return super().__call__(*args, **kwargs)  # type: ignore[misc]
 
 

@@ -129,6 +129,15 @@ def version_of(tensor: Tensor) -> int | None:
         return None
 
 
+def explicit_margins(convolution: Any) -> list[tuple[int, int]]:
+    """What a module whose mode is not "zeros" pads each axis by, before and after.
+
+    Torch reads it from an attribute of its own, which some subclasses change.
+    """
+    sizes = tuple(getattr(convolution, "_reversed_padding_repeated_twice", ()))
+    return list(zip(sizes[::2], sizes[1::2], strict=True))[::-1]
+
+
 def has_hooks(module: nn.Module) -> bool:
     """True if calling `module` may do more than run its `forward`."""
     try:

@@ -50,6 +50,20 @@ class Forecaster(nn.Module):
         return self.head(state)
 
 
+class RewritesItsWeights(nn.Conv2d):
+    def forward(self, input):
+        with torch.no_grad():
+            self.bias.clamp_(-0.1, 0.1)
+        self.weight.data.neg_()
+        return super().forward(input)
+
+
+def padded_on_the_left():
+    convolution = nn.Conv2d(4, 4, 3, padding=1, padding_mode="replicate")
+    convolution._reversed_padding_repeated_twice = (2, 0, 2, 0)
+    return stack(convolution)
+
+
 def stack(*modules):
     return nn.Sequential(nn.Conv2d(4, 4, 3, padding=1), nn.Tanh(), *modules)
 
@@ -76,6 +90,8 @@ def kernel_calls(routes):
     [
         (tied, 3),
         (hooked, 1),
+        (padded_on_the_left, 1),
+        (lambda: stack(*[RewritesItsWeights(4, 4, 3, padding=1)] * 4), 5),
         (lambda: nn.Conv2d(4, 4, 3), 1),
         (lambda: stack().to(memory_format=torch.channels_last), 1),
         (lambda: stack(nn.Flatten(2), Causal(4, 4, 3)), 2),
@@ -195,6 +211,47 @@ def test_an_exported_model_needs_only_torch(capture):
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_our_cell_in_an_optimized_model_sees_writes_through_data(dtype):
+    class Noisy(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.cell = fastconvlstm.ConvLSTMCell(4, 8, dtype=dtype)
+
+        def forward(self, frames, state=None):
+            for frame in frames:
+                self.cell.weight_hh.data.neg_()
+                state = self.cell(frame, state)
+            return state
+
+    model, frames = Noisy(), torch.randn(4, 1, 4, 12, 12, dtype=dtype)
+    expected = model(frames)
+    assert_same(optimize(model)(frames), expected)
+
+
+def test_a_graph_module_can_still_be_recompiled_and_copied():
+    model, x = torch.fx.symbolic_trace(stack()), torch.randn(2, 4, 8, 8)
+    expected = model(x)
+    optimize(model).recompile()
+    assert_same([model(x), copy.deepcopy(model)(x)], [expected, expected])
+
+
+@pytest.mark.parametrize("padding_mode", ["zeros", "circular"])
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda: torch.randn(8, 8, 4).permute(2, 0, 1)[None],
+        lambda: torch.randn(8, 8, 4).permute(2, 0, 1),
+        lambda: torch.randn(2, 8, 8, 4).transpose(1, 3),
+        lambda: torch.randn(2, 8, 8, 4).permute(0, 3, 1, 2),
+    ],
+)
+def test_the_output_has_torchs_layout(draw, padding_mode):
+    model, x = nn.Conv2d(4, 4, 3, padding=1, padding_mode=padding_mode), draw()
+    expected = model(x).is_contiguous()
+    assert optimize(model)(x).is_contiguous() == expected
+
+
 def test_onnx():
     model, x = optimize(Forecaster()).eval(), torch.rand(2, 2, 1, 8, 8)
     exported = torch.onnx.export(model, (x,), verbose=False).model_proto.SerializeToString()

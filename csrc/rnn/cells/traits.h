@@ -31,6 +31,8 @@ constexpr CellTraits kCells[] = {
 constexpr int kCellCount = sizeof(kCells) / sizeof(CellTraits);
 
 enum class Activation { kSigmoid, kTanh, kRelu, kHardSigmoid, kHardSigmoidKeras2, kIdentity };
+constexpr const char* kActivationNames[] = {
+    "sigmoid", "tanh", "relu", "hard_sigmoid", "hard_sigmoid_keras2", "identity"};
 
 struct CellOptions {
   int cell;  // An index into kCells.

@@ -46,11 +46,11 @@ def try_kernels(
             record(Route(f"conv{axes}d", "forward", "torch", "torch's convolution", None, plan))
         return None
     operands = _batched(input, weight, bias)
-    if (
-        plan.padding_mode == "circular" or plan.padding_before != plan.padding_after
-    ) and needs_gradients(operands):
-        # Torch saves only a padded copy of such an input, so a model may go on to change it.
-        operands = Operands(operands.input.clone(), weight, bias)
+    if needs_gradients(operands):
+        # Torch saves no bias, and only a padded copy of some inputs, so a model may change those.
+        is_copied = plan.padding_mode == "circular" or plan.padding_before != plan.padding_after
+        frames = operands.input.clone() if is_copied else operands.input
+        operands = Operands(frames, weight, None if bias is None else bias.clone())
     run = CONV.run_directly if may_skip_dispatcher(operands) else CONV
     (output,) = run(operands, plan)
     return output if input.dim() == axes + 2 else output.squeeze(0)

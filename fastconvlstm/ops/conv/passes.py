@@ -23,8 +23,14 @@ def load_kernels() -> Backend | None:
 
 
 def is_channels_last(tensor: Tensor) -> bool:
-    _, channel_stride, *map_strides = tensor.stride()
-    return channel_stride == 1 and any(stride > 1 for stride in map_strides)
+    """Torch's rule: strides rise from the channels through the map to the batch."""
+    sizes, strides = tensor.shape, tensor.stride()
+    least = 1
+    for axis in (1, *range(len(sizes) - 1, 1, -1)):
+        if strides[axis] < least:
+            return False
+        least = strides[axis] * sizes[axis]
+    return strides[0] >= least and least != strides[1]
 
 
 def new_map(like: Tensor, shape: Sequence[int], channels_last: bool) -> Tensor:
@@ -36,7 +42,10 @@ def new_map(like: Tensor, shape: Sequence[int], channels_last: bool) -> Tensor:
 
 def allocate_results(operands: Operands, options: Options) -> Results:
     input, weight, _ = operands
-    channels_last = input.dim() > 3 and (is_channels_last(input) or is_channels_last(weight))
+    # Torch's circular padding makes a contiguous copy, and a single volume often goes that way too.
+    may_be_last = input.dim() == 4 or (input.dim() == 5 and input.shape[0] > 1)
+    input_is_last = may_be_last and options.padding_mode != "circular" and is_channels_last(input)
+    channels_last = input_is_last or (may_be_last and is_channels_last(weight))
     return Results(new_map(input, options.output_shape(operands), channels_last))
 
 
@@ -80,7 +89,7 @@ def _required_kernels() -> Backend:
 
 
 def _dense(frames: Tensor) -> Tensor:
-    if frames.is_contiguous() or not is_channels_last(frames):
+    if frames.is_contiguous() or frames.stride(1) != 1:
         return frames.contiguous()
     return frames.movedim(1, -1).contiguous().movedim(-1, 1)
 

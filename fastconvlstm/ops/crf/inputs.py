@@ -100,8 +100,8 @@ def with_gold(problem: Problem, labels: Tensor) -> Problem:
         check_tensor("labels", labels)
     emissions, device = problem.emissions, accelerator_of(problem.emissions)
     if labels.dtype != torch.bool:
-        before: Any = problem[:_LABELS]  # Quicker than `_replace`.
-        return Problem(*(*before, as_indices("labels", labels, device)))
+        fields: Any = (*problem[:_LABELS], as_indices("labels", labels, device))
+        return Problem(*fields)  # Quicker than `_replace`.
     if labels.shape != emissions.shape:
         raise ValueError(
             f"labels: expected integers, or bool sets of the emissions' shape "

@@ -1,1 +1,1 @@
-"""One ConvLSTM layer, in one direction, over a whole sequence."""
+"""One recurrent layer, in one direction, over a whole sequence."""

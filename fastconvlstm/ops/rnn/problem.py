@@ -12,7 +12,6 @@ from torch import Tensor
 
 from fastconvlstm.ops.weight_cache import Slot
 
-# The kernels number these by position.
 ACTIVATIONS = ("sigmoid", "tanh", "relu", "hard_sigmoid", "hard_sigmoid_keras2", "identity")
 
 # Where a back end may keep packed weights between calls. None outside `cached_weights()`.

@@ -50,7 +50,7 @@ def test_random_calls_with_pixels_in_lanes(seed, planner):
 @pytest.mark.parametrize("seed", range(6))
 def test_gate_kernels_around_torchs_convolution(seed, dtype):
     with mock.patch.object(cpu, "STEPWISE_DTYPES", {dtype}):
-        check_case(random_case(seed, dtype=dtype, cell=list(CELLS)[seed % 3]), "cpu")
+        check_case(random_case(seed, dtype=dtype, cell=list(CELLS)[seed % len(CELLS)]), "cpu")
 
 
 @pytest.mark.parametrize("cell", CELLS)

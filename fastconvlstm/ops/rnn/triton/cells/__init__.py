@@ -33,4 +33,5 @@ def differentiate(sums, carry, parameter, grad_hidden, grad_carry, PLAN: tl.cons
     elif PLAN.cell == "gru":
         return gru.differentiate(sums, carry, grad_hidden, grad_carry, PLAN)
     else:
+        tl.static_assert(PLAN.cell == "gru_reset_after")
         return gru_reset_after.differentiate(sums, carry, parameter, grad_hidden + grad_carry, PLAN)
