@@ -14,6 +14,8 @@ def pads_as_stated(module: Any) -> bool:
     """Whether torch would pad by `module.padding`."""
     if module.padding_mode == "zeros":
         return True
+    if isinstance(module.padding, tuple):  # The usual case, which need not be checked again.
+        return explicit_margins(module) == [(size, size) for size in module.padding]
     geometry = module.stride, module.padding, module.dilation, module.padding_mode
     return explicit_margins(module) == resolve_margins(module.kernel_size, geometry)
 
@@ -23,11 +25,11 @@ class _OnKernels:
 
     def _conv_forward(self: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if not torch.jit.is_scripting():  # TorchScript skips this branch, and cannot call super().
-            if pads_as_stated(self):
-                geometry = self.stride, self.padding, self.dilation, self.padding_mode
-                output = try_kernels(input, weight, bias, geometry, self.groups, self._AXES)
-                if output is not None:
-                    return output
+            geometry = self.stride, self.padding, self.dilation, self.padding_mode
+            call = input, weight, bias, geometry, self.groups, self._AXES
+            output = try_kernels(*call) if pads_as_stated(self) else None
+            if output is not None:
+                return output
         return self._torch_conv_forward(input, weight, bias)
 
 
