@@ -112,7 +112,9 @@ def run(jobs: Sequence[Job], arguments: argparse.Namespace) -> int:
 
     status = run_jobs(jobs, record, shlex.split(arguments.pytest))
     for suite, report in reports.items():
-        text = f"## {suite}\n\n{render(report)}\n"
+        # Saving rounds the times, and the tables must match those made from the file later.
+        saved = Report.load(folder / f"{report.name}.jsonl")
+        text = f"## {suite}\n\n{render(saved)}\n"
         (folder / f"{report.name}.md").write_text(text, encoding="utf-8")
         print(f"\n{text}")
     if arguments.publish:

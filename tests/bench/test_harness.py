@@ -118,8 +118,8 @@ def test_a_peer_far_behind_gets_one_look_but_compiling_is_not_held_against_one(m
 
         return lambda: call
 
-    peers = {"eager": taking(8), "compiled": taking(64, 4, 3), "ncnn": taking(5)}
-    measured = measure({OURS: taking(1, 1), **peers})
+    peers = {"eager": taking(8), "compiled": taking(64, 4, 3, 3), "ncnn": taking(5)}
+    measured = measure({OURS: taking(1, 1, 1), **peers})
     assert measured.seconds == {OURS: 1, "eager": 8, "compiled": 3, "ncnn": 5}
 
 
