@@ -93,7 +93,7 @@ py::object forward(const GeometryOptions& options, py::handle operands, py::hand
                    KeptWeights* kept, Index threads, bool reports) {
   Call call(options, operands);
   const auto output = call.like_output<float>(output_tensor, "output");
-  CallResources resources(threads, kept, {call.weight});
+  CallResources resources(threads, kept);
   const Convolution convolution = call.convolution(resources.workspace);
   Outcome outcome;
   {
@@ -112,7 +112,7 @@ py::object backward(const GeometryOptions& options, py::handle operands, py::han
       open_weight_gradient(call.tensors, FCL_ATTR(gradients, "weight"), "grad_weight", call.weight);
   const auto grad_bias = call.tensors.optional_view<float>(FCL_ATTR(gradients, "bias"), "grad_bias",
                                                            {call.weight.size[0]});
-  CallResources resources(threads, kept, {call.weight});
+  CallResources resources(threads, kept);
   const Convolution convolution = call.convolution(resources.workspace);
   Outcome outcome;
   {
@@ -189,7 +189,7 @@ void bind_planner(py::module_ module) {
 
 void bind_conv(py::module_ module) {
   py::class_<conv::GeometryOptions>(module, "Options").def(py::init<py::handle>());
-  py::class_<conv::KeptWeights>(module, "KeptWeights").def(py::init<bool>());
+  py::class_<conv::KeptWeights>(module, "KeptWeights").def(py::init<>());
   module.attr("slowdown_to_report") = conv::kSlowdownToReport;
   module.def("forward", conv::forward);
   module.def("backward", conv::backward);

@@ -87,14 +87,6 @@ View<float, 3> open_weight_gradient(Tensors& tensors, py::handle tensor, const c
   return gradient;
 }
 
-WeightCache* KeptWeights::cache_for(std::initializer_list<View<const float, 3>> weights) {
-  if (!compares_values_) return &cache_;
-  std::uint64_t now = 0, first = 0;
-  for (const View<const float, 3>& weight : weights) now = checksum(weight, now);
-  now |= 1;
-  return checksum_.compare_exchange_strong(first, now) || first == now ? &cache_ : nullptr;
-}
-
 py::dict describe(const Batching& batching) {
   return py::dict("pixels_in_lanes"_a = bool(batching.layout.pixels_in_lanes),
                   "slot_samples"_a = batching.layout.slot_samples, "shards"_a = batching.shards,

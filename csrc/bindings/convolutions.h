@@ -1,7 +1,6 @@
 // What the bindings of the plain convolution and of the recurrent layers share.
 #pragma once
 
-#include <atomic>
 #include <optional>
 #include <vector>
 
@@ -38,29 +37,18 @@ View<float, 3> open_weight_gradient(Tensors& tensors, pybind11::handle tensor, c
                                     const View<const float, 3>& weight);
 
 // Packed weights that Python keeps between calls.
-class KeptWeights {
- public:
-  explicit KeptWeights(bool compares_values) : compares_values_(compares_values) {}
-
-  // Null if the weights have changed since the first call, as far as it was asked to look.
-  WeightCache* cache_for(std::initializer_list<View<const float, 3>> weights);
-
- private:
-  const bool compares_values_;
-  std::atomic<std::uint64_t> checksum_{0};  // Zero until the first call.
-  Workspace memory_{true};
-  WeightCache cache_{memory_};
+struct KeptWeights {
+  Workspace memory{true};
+  WeightCache cache{memory};
 };
 
 // What a call's kernels run with. Make it after reading the tensors, which may run Python code.
 class CallResources {
  public:
-  CallResources(Index threads, KeptWeights* kept,
-                std::initializer_list<View<const float, 3>> weights)
+  CallResources(Index threads, KeptWeights* kept)
       : own_weights_(workspace),
-        kept_(kept ? kept->cache_for(weights) : nullptr),
-        resources_{at_least(1, threads, "threads"), workspace, kept_ ? *kept_ : own_weights_,
-                   kept_ != nullptr, interrupts_} {}
+        resources_{at_least(1, threads, "threads"), workspace, kept ? kept->cache : own_weights_,
+                   kept != nullptr, interrupts_} {}
 
   Workspace workspace;
 
@@ -68,7 +56,6 @@ class CallResources {
 
  private:
   WeightCache own_weights_;
-  WeightCache* const kept_;
   Interrupts interrupts_;
   const Resources resources_;
 };

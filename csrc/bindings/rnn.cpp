@@ -96,8 +96,11 @@ class Call {
             state<const float>(FCL_ATTR(tensors, "c_n"), "grad_c_n"), saved, notes};
   }
 
-  Gradients gradients(py::handle tensors) {
+  Gradients gradients(py::handle tensors, py::handle sums, py::handle second_input) {
     Gradients result{};
+    result.sums = sequence<float>(sums, "grad_sums", gate_channels(), pixels());
+    result.second_input =
+        sequence<float>(second_input, "second_input", sizes_.hidden_channels, pixels());
     if (layer.input.data) {
       result.input =
           tensors_.optional_view<float>(FCL_ATTR(tensors, "input"), "grad_input", layer.input.size);
@@ -240,8 +243,7 @@ py::object forward(const Options& options, py::handle operands, py::handle resul
                    py::handle saved_tensor, conv::KeptWeights* kept, Index threads, bool reports) {
   Call call(options, operands);
   const Results results = call.results(result_tensors, call.saved<float>(saved_tensor));
-  conv::CallResources resources(threads, kept,
-                                {call.layer.weight[kHidden], call.layer.weight[kInput]});
+  conv::CallResources resources(threads, kept);
   Outcome outcome;
   {
     const py::gil_scoped_release unlocked;
@@ -257,13 +259,12 @@ py::object forward(const Options& options, py::handle operands, py::handle resul
 
 py::object backward(const Options& options, py::handle operands, py::handle saved_tensor,
                     py::handle grad_results, py::handle grad_operands, conv::KeptWeights* kept,
-                    Index threads, bool reports) {
+                    Index threads, bool reports, py::handle grad_sums, py::handle second_input) {
   Call call(options, operands);
   const ResultGradients incoming =
       call.incoming(grad_results, call.saved<const float>(saved_tensor));
-  const Gradients whole = call.gradients(grad_operands);
-  conv::CallResources resources(threads, kept,
-                                {call.layer.weight[kHidden], call.layer.weight[kInput]});
+  const Gradients whole = call.gradients(grad_operands, grad_sums, second_input);
+  conv::CallResources resources(threads, kept);
   Outcome outcome;
   {
     const py::gil_scoped_release unlocked;

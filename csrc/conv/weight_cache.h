@@ -42,9 +42,6 @@ class WeightCache {
   SpinLock lock_;
 };
 
-// Of the values and their order, carrying on from `earlier`.
-std::uint64_t checksum(const View<const float, 3>& weight, std::uint64_t earlier);
-
 PackingKey packing_key(const Problem& problem, Index lanes, bool backward);
 
 }  // namespace fcl::conv

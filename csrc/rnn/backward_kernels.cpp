@@ -34,7 +34,7 @@ class BackwardShard {
         grad_input_(input_maps(writes_input_, state_maps)),
         first_hidden_(state_maps()),
         first_carry_(state_maps()),
-        convolved_(state_maps(gradients.weight[kHidden].data != nullptr)),
+        convolved_(state_maps(gradients.weight[kHidden].data || gradients.second_input.data)),
         grad_output_(state_maps(incoming.output.data != nullptr)),
         grad_result_(state_maps()),
         grad_carry_(state_maps()),
@@ -122,6 +122,14 @@ class BackwardShard {
     if (turn > 0) grad_input_.clear(slot, positions);
   }
 
+  void write_sums(const Group& group, Index turn, int stage, Index slot, Range positions) const {
+    const auto frame = group.frame(gradients_.sums, turn, slot);
+    for (Index part = 0; part < grad_sums_[stage].parts; ++part) {
+      const Index position = layer_.cell.position[cell_.first_gate[stage] + part];
+      grad_sums_[stage].write(slot, positions, conv::part_of(frame, position, cell_.gates), part);
+    }
+  }
+
   void read_step(const Group& group, Index turn, Index slot, Range positions) const {
     if (incoming_.output.data)
       grad_output_.read(slot, positions, group.frame(incoming_.output, turn, slot));
@@ -138,6 +146,7 @@ class BackwardShard {
       return condition ? &object : nullptr;
     };
     const Maps* const convolved = when(has_hidden && gradients_.weight[kHidden].data, convolved_);
+    const bool shows_input = stage > 0 && gradients_.second_input.data;
     const BackwardStage pointwise{
         group,
         turn,
@@ -148,7 +157,7 @@ class BackwardShard {
         when(is_last && incoming_.output.data, grad_output_),
         grad_result_,
         grad_carry_,
-        convolved,
+        shows_input ? &convolved_ : convolved,
         grad_sums_[stage],
         projection_ ? &projection_->sums : nullptr,
         projection_ ? projection_->first_slot(turn) : 0,
@@ -161,6 +170,9 @@ class BackwardShard {
       if (!group.has_frame(turn, slot)) return;
       if (is_last) read_step(group, turn, slot, positions);
       functions_[stage](pointwise, slot, positions, first_share_ + share);
+      if (gradients_.sums.data) write_sums(group, turn, stage, slot, positions);
+      if (shows_input)
+        convolved_.write(slot, positions, group.frame(gradients_.second_input, turn, slot));
       if (pass.reads_norms) grad_sums_[stage].measure(slot, positions);
       if (pass.reads_norms && convolved) convolved->measure(slot, positions);
     });

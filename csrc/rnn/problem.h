@@ -62,6 +62,9 @@ struct Gradients {
   View<float, 1> bias, channel_parameter;
   View<float, 3> pixel_parameter;  // For each sample: the caller sums over them.
   View<float, 3> h_0, c_0;
+  // For a caller who finds the weights' gradients later, from these. Masked frames are not written.
+  View<float, 4> sums;          // (T, B, G * C, pixels), of the hidden state's convolutions
+  View<float, 4> second_input;  // (T, B, C, pixels), the values that the second stage convolved
 };
 
 }  // namespace fcl::rnn

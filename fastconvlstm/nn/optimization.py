@@ -13,8 +13,8 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils.parametrize import is_parametrized, type_before_parametrizations
 
 from fastconvlstm.nn.conv import Conv1d, Conv2d, Conv3d
+from fastconvlstm.ops.deferral import deferring
 from fastconvlstm.ops.routes import Route, record
-from fastconvlstm.ops.weight_cache import weight_scope
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
@@ -23,7 +23,7 @@ _TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 
 
 def optimize(model: _Model) -> _Model:
-    """Speeds up a model's convolutions in place, and runs its calls in :func:`cached_weights`.
+    """Speeds up a model's convolutions in place.
 
     Each ``nn.Conv1d``, ``nn.Conv2d`` and ``nn.Conv3d`` becomes ours, which still calls torch
     wherever that is as fast. Parameters, state-dict keys, hooks and parametrisations are
@@ -47,8 +47,8 @@ def optimize(model: _Model) -> _Model:
         if isinstance(module, (*_REPLACEMENTS, *_TRANSPOSED)):
             record(_replace(module))
     # A graph module rewrites its own class, which must therefore stay.
-    if not isinstance(model, (_CachesWeights, torch.fx.GraphModule, *_REPLACEMENTS)):
-        _change_class(model, _extend(type_before_parametrizations(model), _CachesWeights))
+    if not isinstance(model, (_DefersGradients, torch.fx.GraphModule, *_REPLACEMENTS)):
+        _change_class(model, _extend(type_before_parametrizations(model), _DefersGradients))
     return model
 
 
@@ -83,13 +83,13 @@ def _change_class(module: nn.Module, kind: type) -> None:
     object.__setattr__(module, "__class__", kind)  # A wrapper may pass its attributes on.
 
 
-class _CachesWeights:
+class _DefersGradients:
     """Not a pair of hooks, since those would leave the scope open after Ctrl-C."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
+        if not torch.is_grad_enabled() or torch.compiler.is_compiling():
             return super().__call__(*args, **kwargs)  # type: ignore[misc]
-        with weight_scope(vouches=False):
+        with deferring():
             return super().__call__(*args, **kwargs)  # type: ignore[misc]
 
 
@@ -105,11 +105,11 @@ def _extend(kind: type, addition: type) -> type:
         return (create, arguments, *state)
 
     # A convolution goes behind the user's class, where `super()` in that class finds it.
-    bases = (addition, kind) if addition is _CachesWeights else (kind, addition)
+    bases = (addition, kind) if addition is _DefersGradients else (kind, addition)
     names = {name: getattr(kind, name) for name in ("__module__", "__qualname__", "__doc__")}
     return type(kind.__name__, bases, names | {"__reduce_ex__": reduce})
 
 
 def _new_extended(kind: type, addition: type) -> Any:
-    """Pickles refer to this function and to `_CachesWeights` by name."""
+    """Pickles refer to this function and to `_DefersGradients` by name."""
     return object.__new__(_extend(kind, addition))

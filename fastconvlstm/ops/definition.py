@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fastconvlstm.ops.deferral import Deferral
 from fastconvlstm.ops.weight_cache import Slot
 
 
@@ -35,6 +36,7 @@ class Definition:
             unless it is None. Operands may have any strides and may be empty.
         backward: ``(operands, options, saved, incoming, gradients, slot)`` fills `gradients`.
         find_slot: ``(operands) -> slot``, for an op that packs weights. See `weight_slot`.
+        deferral: For an op whose calls in a loop may share one product for the weights' gradients.
         forward_flops: ``(operands, options) -> int``, for ``FlopCounterMode``.
         backward_flops: ``(operands, options, wanted) -> int``.
         route_name: ``(operands, options) -> str``, if routes should not show `name`.
@@ -60,6 +62,7 @@ class Definition:
     forward: Callable[[Any, Any, Any, Any, Slot | None], object]
     backward: Callable[[Any, Any, Any, Any, Any, Slot | None], object] = lambda *_: None
     find_slot: Callable[[Any], Slot | None] | None = None
+    deferral: Deferral | None = None
     forward_flops: Callable[[Any, Any], int] | None = None
     backward_flops: Callable[[Any, Any, Sequence[bool]], int] | None = None
     route_name: Callable[[Any, Any], str] | None = None

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from torch.profiler import record_function
 
+from fastconvlstm.ops.deferral import join, take_ticket
 from fastconvlstm.ops.definition import Definition
 from fastconvlstm.ops.direct import may_skip_dispatcher, needs_gradients
 from fastconvlstm.ops.library import TorchOps, contiguous
@@ -57,7 +58,8 @@ class Op:
         slot = None if definition.find_slot is None else definition.find_slot(operands)
         sources = operands[: self._gradient_count]
         if needs_gradients(sources):
-            results = self._apply(*sources, (operands, options, True, slot))
+            ticket, deferred = take_ticket(definition.deferral, operands, options)
+            results = self._apply(*sources, ticket, (operands, options, True, slot, deferred))
             return _new_tuple(definition.results, results)
         return self._run_forward(operands, options, None, slot)
 
@@ -70,7 +72,7 @@ class Op:
             return self._run_reference(operands, options)
         sources = operands[: self._gradient_count]
         if needs_gradients(sources):
-            return self._apply(*sources, (operands, options, False, None))
+            return self._apply(*sources, None, (operands, options, False, None, ()))
         return self._torch_ops.forward(operands, options, False)[0]
 
     def _run_reference(self, operands: Any, options: Any) -> Any:
@@ -102,8 +104,11 @@ class Op:
         return results
 
     def _record(self, ctx: Any, *arguments: Any) -> tuple[Tensor | None, ...]:
-        """The forward pass of a call that needs gradients."""
-        operands, options, is_direct, slot = arguments[-1]
+        """The forward pass of a call that needs gradients.
+
+        Its arguments are the differentiable operands, a ticket of `deferral` or None, and the call.
+        """
+        operands, options, is_direct, slot, ctx.deferred = arguments[-1]
         if is_direct:
             saved = self.definition.allocate_saved(operands, options)
             results = self._run_forward(operands, options, saved, slot)
@@ -116,14 +121,14 @@ class Op:
 
     def _backward(self, ctx: Any, *grad_results: Tensor | None) -> tuple[Tensor | None, ...]:
         definition, tensors = self.definition, ctx.saved_tensors
-        options, slot, wanted = ctx.options, ctx.slot, ctx.needs_input_grad[:-1]
+        options, slot, wanted = ctx.options, ctx.slot, ctx.needs_input_grad[:-2]
         if slot is not None and not is_compiling() and not is_graph_retained():
             ctx.slot = None  # Freed with the saved tensors, although the node may live on.
         for gradient in grad_results:
             if gradient is not None:
                 break
         else:
-            return (None,) * (len(wanted) + 1)
+            return (None,) * (len(wanted) + 2)
 
         cause = "a second derivative" if torch.is_grad_enabled() else active_transform()
         operand_values, saved_values = (
@@ -134,20 +139,26 @@ class Op:
             operands, saved = definition.operands(*operand_values), definition.saved(*saved_values)
             incoming = definition.results(*map(_dense, grad_results))
             if cause is None and not _are_batched(incoming):
-                return (*self._torch_ops.backward(operands, options, saved, incoming, wanted), None)
-            self._report_reference(operands, options, "backward", cause or "batched gradients")
-            return (*self._differentiate_reference(operands, options, incoming, wanted), None)
+                found = self._torch_ops.backward(operands, options, saved, incoming, wanted)
+            else:
+                self._report_reference(operands, options, "backward", cause or "batched gradients")
+                found = self._differentiate_reference(operands, options, incoming, wanted)
+            return (*found, None, None)
 
         operands = _new_tuple(definition.operands, operand_values)
         saved = _new_tuple(definition.saved, contiguous(saved_values))
         incoming = _new_tuple(definition.results, grad_results)
+        backward: Callable[..., Any] = definition.backward
+        if (deferred := ctx.deferred) and definition.deferral:
+            backward = definition.deferral.backward
+            wanted = [flag and position not in deferred for position, flag in enumerate(wanted)]
         gradients = definition.allocate_gradients(operands, options, wanted)
         if is_profiling():
             with record_function(f"fastconvlstm::{definition.name}_backward"):
-                definition.backward(operands, options, saved, incoming, gradients, slot)
+                factors = backward(operands, options, saved, incoming, gradients, slot)
         else:
-            definition.backward(operands, options, saved, incoming, gradients, slot)
-        return (*gradients, None)
+            factors = backward(operands, options, saved, incoming, gradients, slot)
+        return (*gradients, join(factors) if deferred else None, None)
 
     def _differentiate_reference(
         self, operands: Any, options: Any, incoming: Any, wanted: Sequence[bool]

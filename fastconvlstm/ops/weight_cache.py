@@ -12,22 +12,19 @@ from torch import Tensor
 from torch.nn import Parameter
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from fastconvlstm.ops.deferral import deferring
 from fastconvlstm.ops.routes import warn_slow
 from fastconvlstm.ops.torch_internals import base_of, version_of
 
 # Where a back end keeps what it made from one state of some weights, under keys of its own.
 Slot = dict[Any, Any]
 
-# A slot has this key unless the user opened its scope. Nobody then vouches that the weights are not
-# written through `.data`, so a back end must compare their values before it uses what it kept.
-UNVOUCHED = "unvouched"
-
 
 class _Entry:
     __slots__ = ("slot", "versions", "watchers")
 
     def __init__(self, versions: list[int], watchers: list[Any]) -> None:
-        self.slot: Slot = {} if _thread.vouches else {UNVOUCHED: True}
+        self.slot: Slot = {}
         self.versions = versions
         self.watchers = watchers  # Weak references that drop the entry when a weight is freed.
 
@@ -35,7 +32,6 @@ class _Entry:
 class _Thread(threading.local):
     def __init__(self) -> None:
         self.depth = 0
-        self.vouches = False
         self.entries: dict[object, _Entry] | None = None
 
 
@@ -48,6 +44,8 @@ def cached_weights() -> Any:
 
     The kernels rearrange weights before they use them. A layer does so once for a sequence, but a
     cell or a convolution in a loop does so at every step, unless the loop runs in this scope.
+    On a CPU, steps with large weights and small maps also share one product for the weights'
+    gradients.
 
     An optimiser's step, ``load_state_dict``, and any in-place change that autograd can see are
     noticed. A write through ``weight.data`` or a NumPy view is not: make those outside the scope.
@@ -61,11 +59,11 @@ def cached_weights() -> Any:
         ...     for frame in torch.randn(5, 1, 3, 16, 16):
         ...         state = cell(frame, state)
     """
-    return contextlib.nullcontext() if torch.compiler.is_compiling() else weight_scope(True)
+    return contextlib.nullcontext() if torch.compiler.is_compiling() else _scope()
 
 
 @contextlib.contextmanager
-def weight_scope(vouches: bool) -> Iterator[None]:
+def _scope() -> Iterator[None]:
     if torch.compiler.is_compiling():  # A decorated function is being compiled.
         yield
         return
@@ -73,12 +71,11 @@ def weight_scope(vouches: bool) -> Iterator[None]:
         _watch_optimizers()
         _thread.entries = _open_scopes[threading.get_ident()] = {}
     _thread.depth += 1
-    vouched, _thread.vouches = _thread.vouches, _thread.vouches or vouches
     try:
-        yield
+        with deferring():
+            yield
     finally:
         _thread.depth -= 1
-        _thread.vouches = vouched
         if _thread.depth == 0:
             _open_scopes.pop(threading.get_ident()).clear()
             _thread.entries = None
@@ -111,8 +108,6 @@ def weight_slot(*weights: Tensor | None, expects_reuse: bool = True) -> Slot | N
     if entries is None:
         return None
     present = [weight for weight in weights if weight is not None]
-    if not (_thread.vouches or present[0].is_cpu):
-        return None  # Comparing values would make the host wait for the device.
     if present[0].is_cuda and torch.cuda.is_current_stream_capturing():
         return None  # A replay has to pack the weights of its own time.
     bases, places, versions = [], [], []

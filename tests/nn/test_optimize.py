@@ -10,7 +10,7 @@ from torch.nn.utils import parametrizations, parametrize, prune
 
 import fastconvlstm
 from fastconvlstm import explain, optimize
-from fastconvlstm.ops.weight_cache import weight_slot
+from fastconvlstm.ops import deferral
 from tests.agreement import assert_same, with_gradients
 
 
@@ -153,13 +153,13 @@ def test_a_parametrisation_can_be_removed_and_an_earlier_copy_is_untouched():
 def test_a_call_runs_in_a_scope_that_even_an_interrupt_closes():
     class Interrupted(nn.Linear):
         def forward(self):
-            assert weight_slot(self.weight) is not None
+            assert deferral._thread.tickets is not None
             raise KeyboardInterrupt
 
     model = optimize(Interrupted(1, 1))
     with pytest.raises(KeyboardInterrupt):
         model()
-    assert weight_slot(model.weight) is None
+    assert deferral._thread.tickets is None
 
 
 def test_a_model_trains_to_the_same_loss():

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from fastconvlstm.ops.extension import native
 from fastconvlstm.ops.routes import Route, record, warn_slow
-from fastconvlstm.ops.weight_cache import UNVOUCHED, Slot
+from fastconvlstm.ops.weight_cache import Slot
 
 
 class Batching(NamedTuple):
@@ -93,4 +93,4 @@ def kept_weights(slot: Slot | None) -> Any:
     """The engine's store of packed weights in a slot of `cached_weights()`."""
     if slot is None:
         return None
-    return slot.get("cpu") or slot.setdefault("cpu", native.conv.KeptWeights(UNVOUCHED in slot))
+    return slot.get("cpu") or slot.setdefault("cpu", native.conv.KeptWeights())

@@ -14,6 +14,7 @@ from fastconvlstm.ops.conv import passes
 from fastconvlstm.ops.conv.checks import check_call
 from fastconvlstm.ops.conv.problem import Gradients, Operands, Options, Results
 from fastconvlstm.ops.conv.reference import Margins, convolve, same_margins
+from fastconvlstm.ops.deferral import Deferral
 from fastconvlstm.ops.definition import Definition
 from fastconvlstm.ops.direct import may_skip_dispatcher, needs_gradients
 from fastconvlstm.ops.registration import Op
@@ -193,6 +194,12 @@ CONV = Op(
         backward=passes.backward,
         # Most convolutions run once in a forward pass, and keeping theirs would only cost memory.
         find_slot=lambda operands: weight_slot(operands.weight, expects_reuse=False),
+        deferral=Deferral(
+            lambda operands, options: ((1,), (operands[0].shape, options.output_shape(operands))),
+            passes.backward_to_factors,
+            passes.fill_weight_gradient,
+            expects_reuse=False,
+        ),
         route_name=lambda operands, options: options.op_name(),
         declines=_declines,
         reference_is_slow=False,

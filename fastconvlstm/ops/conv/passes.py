@@ -82,6 +82,29 @@ def backward(
             gradient.zero_()
 
 
+def backward_to_factors(
+    operands: Operands,
+    options: Options,
+    saved: Nothing,
+    incoming: Results,
+    gradients: Gradients,
+    slot: Slot | None,
+) -> tuple[Tensor, Tensor]:
+    if gradients.input is not None or gradients.bias is not None:
+        backward(operands, options, saved, incoming, gradients, slot)
+    return operands.input, incoming.output
+
+
+def fill_weight_gradient(
+    options: Options, factors: Sequence[Tensor], gradients: Sequence[Tensor]
+) -> None:
+    """The factors are the input and the output's gradient. The weight's values play no part."""
+    (input, grad_output), (gradient,) = factors, gradients
+    operands = Operands(input, gradient.new_zeros(()).expand_as(gradient), None)
+    wanted = Gradients(None, gradient, None)
+    backward(operands, options, Nothing(), Results(grad_output), wanted, None)
+
+
 def _required_kernels() -> Backend:
     if (kernels := load_kernels()) is None:
         raise ImportError("backend 'cpu' needs fastconvlstm's C++ extension, which was not built")

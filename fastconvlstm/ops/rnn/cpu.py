@@ -17,7 +17,6 @@ from fastconvlstm.ops.rnn.problem import (
 from fastconvlstm.ops.rnn.stepwise import Stepwise
 from fastconvlstm.ops.rnn.stepwise import allocate_saved as allocate_stepwise
 from fastconvlstm.ops.routes import Route, is_explaining, record
-from fastconvlstm.ops.weight_cache import UNVOUCHED
 
 _stepwise = Stepwise(CpuGates())
 
@@ -44,11 +43,7 @@ def forward(
         saved.gates.zero_()  # It has room to spare, which should not hold stray memory.
     _record_stepwise(options, "forward")
     _stepwise.forward(
-        operands,
-        options,
-        results,
-        saved and _as_stepwise(operands, options, saved),
-        _vouched(cache),
+        operands, options, results, saved and _as_stepwise(operands, options, saved), cache
     )
 
 
@@ -64,18 +59,8 @@ def backward(
         return cpu_fused.backward(operands, options, saved, incoming, gradients, cache)
     _record_stepwise(options, "backward")
     _stepwise.backward(
-        operands,
-        options,
-        _as_stepwise(operands, options, saved),
-        incoming,
-        gradients,
-        _vouched(cache),
+        operands, options, _as_stepwise(operands, options, saved), incoming, gradients, cache
     )
-
-
-def _vouched(cache: Cache) -> Cache:
-    """The stepwise passes do not compare the weights with what they kept."""
-    return None if cache is None or UNVOUCHED in cache else cache
 
 
 def _record_stepwise(options: Options, pass_name: str) -> None:

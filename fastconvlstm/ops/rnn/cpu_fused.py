@@ -77,16 +77,19 @@ def backward(
     incoming: ResultGradients,
     gradients: Gradients,
     cache: Cache,
+    grad_sums: Tensor | None = None,
+    second_input: Tensor | None = None,
 ) -> None:
+    """The last two, if given, receive the factors that `deferral` describes."""
     staged, parameter = _in_float32(gradients), gradients.cell_parameter
     per_sample = None
     if parameter is not None and parameter.dim() > 1:  # Threads would race to add these up.
         batch = operands.state_shape(options)[0]
         per_sample = parameter.new_empty(batch, *parameter.shape, dtype=torch.float32)
         staged = staged._replace(cell_parameter=per_sample)
-    kept, threads = kept_weights(cache), torch.get_num_threads()
+    call = converted(options), operands, saved.gates, incoming, staged, kept_weights(cache)
     report = native.rnn.backward(
-        converted(options), operands, saved.gates, incoming, staged, kept, threads, is_explaining()
+        *call, torch.get_num_threads(), is_explaining(), grad_sums, second_input
     )
     if per_sample is not None:
         staged = staged._replace(cell_parameter=per_sample.sum(0))

@@ -5,6 +5,7 @@ from fastconvlstm.ops.definition import Definition
 from fastconvlstm.ops.registration import Op
 from fastconvlstm.ops.rnn import flops, passes, reference
 from fastconvlstm.ops.rnn.checks import check_call
+from fastconvlstm.ops.rnn.deferral import DEFERRAL
 from fastconvlstm.ops.rnn.problem import Gradients, Operands, Options, Results, Saved
 from fastconvlstm.ops.weight_cache import weight_slot
 
@@ -24,6 +25,7 @@ conv_rnn = Op(
         forward=passes.fill_results,
         backward=passes.fill_gradients,
         find_slot=lambda operands: weight_slot(operands.weight_ih, operands.weight_hh),
+        deferral=DEFERRAL,
         forward_flops=flops.count_forward,
         backward_flops=flops.count_backward,
         route_name=lambda operands, options: options.op_name(),
