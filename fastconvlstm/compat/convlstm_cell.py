@@ -111,7 +111,7 @@ class ConvLSTMCell(nn.Module):
         Pruning, for one, makes the weight in a hook.
         """
         if not (
-            runs_as(conv, (nn.Conv2d.forward,))
+            runs_as(conv, (nn.Conv2d.forward, Conv2d.forward))
             and type(conv)._conv_forward in _CONVOLUTIONS
             and pads_as_stated(conv)
             and conv.padding == self._conv_padding

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastconvlstm.ops.arguments import check_choice, check_tensor
-from fastconvlstm.ops.conv.op import Geometry, resolve_margins, try_kernels
+from fastconvlstm.ops.conv.choice import Geometry, resolve_margins, try_kernels
 from fastconvlstm.ops.conv.reference import PADDING_MODES, pad
 
 PerAxis = int | Sequence[int]
@@ -94,7 +94,7 @@ def _convolve(
     if list in map(type, geometry):  # Choices are remembered by a hash, which lists lack.
         geometry = tuple(tuple(each) if type(each) is list else each for each in geometry)  # type: ignore[assignment]
     output = try_kernels(input, weight, bias, geometry, groups, axes)
-    if output is not None:
+    if not isinstance(output, str):
         return output
     stride, padding, dilation, padding_mode = geometry
     if padding_mode != "zeros":

@@ -6,8 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastconvlstm.ops.conv.op import resolve_margins, try_kernels
+from fastconvlstm.ops.conv.choice import LASTING_REASONS, call_kind, resolve_margins, try_kernels
 from fastconvlstm.ops.torch_internals import explicit_margins
+
+_MOST_REMEMBERED = 32
 
 
 def pads_as_stated(module: Any) -> bool:
@@ -21,16 +23,34 @@ def pads_as_stated(module: Any) -> bool:
 
 
 class _OnKernels:
-    """Replaces the method through which torch's modules, and their subclasses, convolve."""
+    """Replaces the methods through which torch's modules, and their subclasses, convolve."""
+
+    _left_to_torch: frozenset[object] = frozenset()  # Kinds of calls, as `call_kind` gives them.
+
+    def forward(self: Any, input: Tensor) -> Tensor:
+        # A module's attributes are slow. Avoiding them repays what choosing a route costs.
+        if not torch.jit.is_scripting():
+            found = self._parameters
+            if type(self) in _OURS and "weight" in found and "bias" in found:
+                return self._conv_forward(input, found["weight"], found["bias"])
+        return self._conv_forward(input, self.weight, self.bias)
 
     def _conv_forward(self: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if not torch.jit.is_scripting():  # TorchScript skips this branch, and cannot call super().
-            geometry = self.stride, self.padding, self.dilation, self.padding_mode
-            call = input, weight, bias, geometry, self.groups, self._AXES
-            output = try_kernels(*call) if pads_as_stated(self) else None
-            if output is not None:
-                return output
+            kind = call_kind(input, weight)
+            if (kind is None or kind not in self._left_to_torch) and pads_as_stated(self):
+                geometry = self.stride, self.padding, self.dilation, self.padding_mode
+                output = try_kernels(input, weight, bias, geometry, self.groups, self._AXES)
+                if not isinstance(output, str):
+                    return output
+                if kind is not None and output in LASTING_REASONS:
+                    _remember(self, kind)
         return self._torch_conv_forward(input, weight, bias)
+
+
+def _remember(module: _OnKernels, kind: object) -> None:
+    earlier = module._left_to_torch if len(module._left_to_torch) < _MOST_REMEMBERED else ()
+    vars(module)["_left_to_torch"] = frozenset((*earlier, kind))
 
 
 def _renamed(method: Any) -> Any:
@@ -80,3 +100,6 @@ class Conv3d(_OnKernels, nn.Conv3d):
 
     _AXES = 3
     _torch_conv_forward = _renamed(nn.Conv3d._conv_forward)
+
+
+_OURS = (Conv2d, Conv1d, Conv3d)

@@ -13,6 +13,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils.parametrize import is_parametrized, type_before_parametrizations
 
 from fastconvlstm.nn.conv import Conv1d, Conv2d, Conv3d
+from fastconvlstm.ops.conv.reference import FEW_CHANNELS
 from fastconvlstm.ops.deferral import deferring
 from fastconvlstm.ops.routes import Route, record
 
@@ -62,7 +63,7 @@ def _replace(module: Any) -> Route:
     if not isinstance(module, ours):
         _change_class(module, ours if kind is original else _extend(kind, ours))
     caveat = None
-    if kind.forward is not original.forward:  # type: ignore[attr-defined]
+    if kind.forward not in (original.forward, ours.forward):  # type: ignore[attr-defined]
         caveat = f"its own forward gains only if it calls {original.__name__}'s"
     return Route(op, "optimize", "cpu", f"replaced {kind.__name__}", None, caveat)
 
@@ -72,7 +73,13 @@ def _why_left(module: Any) -> str | None:
         return "it is transposed"
     if isinstance(module, LazyModuleMixin):
         return "it is lazy: run the model once first"
-    return "it has groups" if module.groups != 1 else None
+    if module.groups != 1:
+        return "it has groups"
+    # With a stride, ours steps around a fault of torch's. See `crashes_torch`.
+    is_strided_and_narrow = max(module.stride) > 1 and module.in_channels < FEW_CHANNELS
+    if max(module.kernel_size) == 1 and not is_strided_and_narrow:
+        return "torch is as fast with a kernel of size 1"
+    return None
 
 
 def _change_class(module: nn.Module, kind: type) -> None:

@@ -64,7 +64,7 @@ class SlowPathWarning(UserWarning):
 
 
 # Shared by all threads, since autograd runs backward passes on threads of its own.
-_listeners: dict[int, Routes] = {}
+listeners: dict[int, Routes] = {}
 _reported: set[tuple[str, str]] = set()
 
 
@@ -85,21 +85,21 @@ def explain() -> Iterator[Routes]:
         ['backward', 'forward']
     """
     routes = Routes()
-    _listeners[id(routes)] = routes
+    listeners[id(routes)] = routes
     try:
         yield routes
     finally:
-        del _listeners[id(routes)]
+        del listeners[id(routes)]
 
 
 def is_explaining() -> bool:
     """Ask this first where a route takes time to describe."""
-    return not is_compiling() and bool(_listeners)
+    return not is_compiling() and bool(listeners)
 
 
 def record(route: Route) -> None:
     if is_explaining():
-        for routes in list(_listeners.values()):
+        for routes in list(listeners.values()):
             routes.append(route)
 
 

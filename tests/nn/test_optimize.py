@@ -119,13 +119,14 @@ def test_a_model_keeps_its_parameters_and_results(build, calls):
 def test_the_report_says_what_was_replaced_and_left():
     left = nn.Conv2d(4, 4, 3, groups=2), nn.ConvTranspose3d(4, 4, 3), nn.LazyConv2d(4, 3)
     with explain() as routes:
-        optimize(stack(Causal(4, 4, 3), *left))
+        optimize(stack(Causal(4, 4, 3), *left, nn.Conv1d(4, 4, 1)))
     assert [(route.op, route.algorithm, route.fallback) for route in routes] == [
         ("conv2d", "replaced Conv2d", None),
         ("conv1d", "replaced Causal", "its own forward gains only if it calls Conv1d's"),
         ("conv2d", "left Conv2d", "it has groups"),
         ("conv3d", "left ConvTranspose3d", "it is transposed"),
         ("conv2d", "left LazyConv2d", "it is lazy: run the model once first"),
+        ("conv1d", "left Conv1d", "torch is as fast with a kernel of size 1"),
     ]
     assert [type(module) for module in left] == [nn.Conv2d, nn.ConvTranspose3d, nn.LazyConv2d]
 
@@ -183,7 +184,7 @@ def test_a_compiled_model_keeps_the_kernels():
     compiled = torch.compile(optimize(model), backend="aot_eager", fullgraph=True)
     with explain() as routes:
         assert_same(with_gradients(compiled(frames), model), expected)
-    assert kernel_calls(routes) == 5
+    assert kernel_calls(routes) == 4
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")

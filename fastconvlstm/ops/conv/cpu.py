@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from typing import Any
 
 import torch
@@ -15,13 +16,19 @@ from fastconvlstm.ops.weight_cache import Slot
 
 _SOURCES = ("the input",)
 
-# What torch's convolution takes for one vector, in the cycles of the engine's cost model: to
-# multiply and add, and to reorder weights, or maps that are not channels-last.
-_TORCH_MULTIPLY_ADD, _TORCH_REORDER_WEIGHT, _TORCH_REORDER_MAP = 0.6, 14, 6
-# The engine must be this much faster than that, since the model is often off by a fifth,
-_MARGIN = 1.2
-# and repay its longer way through Python.
-_CALL_CYCLES = 30_000
+# Nanoseconds for a unit of each kind of work that `count_work` lists, in inference and in training,
+# as bench/fit_routes.py fitted them on a Zen 3 core with AVX2. Only their ratios matter.
+_TORCH_PRICES = (
+    (42_200, 60_100, 0.204, 1.43, 9.21, 2.28, 2.6),
+    (190_000, 293_000, 0.703, 8.76, 34.1, 24.8, 5.91),
+)
+_KERNEL_PRICES = (55_400, 0.308, 2.42, 0, 0.578), (300_000, 0.296, 23.6, 8.36, 1.71)
+# The kernels must be this much faster by those prices, which are often off by a quarter, and by
+# more where the channels do not fill a vector.
+_MARGIN, _MARGIN_FOR_FEW_CHANNELS = 1.25, 2.0
+
+# Torch gives a single sample of at most this many values to im2col and a GEMM, and not to oneDNN.
+_MOST_FOR_IM2COL = 20480
 
 
 @functools.lru_cache(maxsize=256)
@@ -29,21 +36,45 @@ def _converted(options: Options) -> Any:
     return native.conv.Options(options)
 
 
-def gains(operands: Operands, options: Options, trains: bool) -> bool:
+def count_work(
+    operands: Operands, options: Options, trains: bool
+) -> tuple[list[float], list[float]]:
+    """Of torch, and of the kernels. Sizes are in vectors for each thread."""
     input, weight, _ = operands
-    if math.prod(weight.shape[2:]) == 1:  # Torch has a plain GEMM for that.
+    (filters, channels, *kernel), shape = weight.shape, options.output_shape(operands)
+    lanes, threads = native.conv.lanes(), torch.get_num_threads()
+    vectors, is_last = lanes * threads, input.stride(1) == 1 < channels
+    inputs, positions = input.numel() / vectors, math.prod(shape) / filters / vectors
+    patches = positions * math.prod(kernel) * channels
+
+    is_small = len(input) == 1 and input.numel() <= _MOST_FOR_IM2COL
+    uses_im2col = is_small and (len(kernel) == 1 or min(kernel[-2:]) <= 3)
+    # oneDNN pads channels to whole vectors, except for channels-last input and for images.
+    padded_filters = math.ceil(filters / lanes) * lanes
+    padding = 1 if is_last or channels <= 3 else math.ceil(channels / lanes) * lanes / channels
+    of_torch = [
+        1,
+        not uses_im2col,
+        patches * padding * padded_filters,  # Multiply-adds.
+        weight.numel() / vectors,
+        inputs * padding * (not is_last),
+        positions * padded_filters,
+        patches * uses_im2col,
+    ]
+    call = _converted(options), input.shape, weight.shape, threads
+    cycles = sum(native.conv.estimate(*call, backward) for backward in (False, True)[: 1 + trains])
+    # For few filters the kernels put pixels in the lanes, which does not suit channels-last input.
+    return of_torch, [1, cycles, inputs, positions * filters, patches * is_last * (filters < lanes)]
+
+
+def gains(operands: Operands, options: Options, trains: bool) -> bool:
+    filters, channels, *kernel = operands.weight.shape
+    if max(kernel) == 1:  # Torch has a plain GEMM for that.
         return False
-    threads, outputs = torch.get_num_threads(), math.prod(options.output_shape(operands))
-    floats = weight.numel() * (outputs / len(weight) * _TORCH_MULTIPLY_ADD + _TORCH_REORDER_WEIGHT)
-    if input.stride(1) != 1:
-        floats += (input.numel() + outputs) * _TORCH_REORDER_MAP
-    torch_cycles = floats / native.conv.lanes() / threads
-    call = (_converted(options), input.shape, weight.shape, threads)
-    cycles = native.conv.estimate(*call, backward=False) + _CALL_CYCLES
-    if trains:
-        cycles += native.conv.estimate(*call, backward=True) + 3 * _CALL_CYCLES
-        torch_cycles *= 3
-    return bool(cycles * _MARGIN < torch_cycles)
+    of_torch, of_kernels = count_work(operands, options, trains)
+    margin = _MARGIN if min(filters, channels) > native.conv.lanes() else _MARGIN_FOR_FEW_CHANNELS
+    kernel_time = sum(map(operator.mul, of_kernels, _KERNEL_PRICES[trains]))
+    return bool(margin * kernel_time < sum(map(operator.mul, of_torch, _TORCH_PRICES[trains])))
 
 
 def forward(operands: Operands, options: Options, output: Tensor, slot: Slot | None) -> None:

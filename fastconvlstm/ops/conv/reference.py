@@ -1,11 +1,14 @@
 """Torch's convolution, over one to three axes and with any padding."""
 
 from collections.abc import Sequence
+from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
+FEW_CHANNELS = 16  # The floats in an AVX-512 vector.
 
 Margins = Sequence[tuple[int, int]]  # Padding before and after, for each spatial axis.
 
@@ -19,6 +22,17 @@ def same_margins(kernel_size: Sequence[int], dilation: Sequence[int] = (1, 1, 1)
 def pad(frames: Tensor, margins: Margins, padding_mode: str) -> Tensor:
     last_axis_first = [size for margin in reversed(margins) for size in margin]
     return F.pad(frames, last_axis_first, "constant" if padding_mode == "zeros" else padding_mode)
+
+
+def crashes_torch(weight: Any, stride: Any) -> bool:
+    """Whether torch may write out of bounds as it finds this weight's gradient.
+
+    oneDNN does so for a strided 1x1 kernel on channels-last input with fewer channels than a vector
+    holds: https://github.com/uxlfoundation/oneDNN/issues/6035.
+    """
+    if stride in (1, (1, 1)) or not isinstance(weight, Tensor) or torch.jit.is_tracing():
+        return False
+    return weight.is_cpu and weight.shape[2:] == (1, 1) and weight.shape[1] < FEW_CHANNELS
 
 
 def convolve(
@@ -35,7 +49,6 @@ def convolve(
     padding = [before for before, _ in margins]
     if padding_mode != "zeros" or any(before != after for before, after in margins):
         frames, padding = pad(frames, margins, padding_mode), [0] * len(margins)
-    # On a CPU, torch 2.14 corrupts the heap in the backward pass of such a channels-last call.
-    if not isinstance(stride, int) and stride[0] != stride[-1] and max(weight.shape[2:]) == 1:
-        frames, weight = frames.contiguous(), weight.contiguous()
+    if not isinstance(stride, int) and not any(padding) and crashes_torch(weight, stride):
+        frames, stride = frames[..., :: stride[0], :: stride[1]], 1
     return convolution(frames, weight, bias, stride, padding, dilation, groups)

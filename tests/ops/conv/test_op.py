@@ -12,6 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import fastconvlstm
 from fastconvlstm import explain
 from fastconvlstm.functional import conv2d
+from fastconvlstm.ops.conv import cpu
 from fastconvlstm.ops.conv.reference import PADDING_MODES
 from tests.agreement import assert_same, with_gradients
 
@@ -131,6 +132,20 @@ def test_the_cost_model_sends_a_large_call_to_the_kernels():
     with explain() as routes:
         conv2d(*operands(64, 32), padding=1).sum().backward()
     assert backends_of(routes) == ["cpu", "cpu"]
+
+
+def test_a_module_that_left_one_call_to_torch_still_chooses_for_others(monkeypatch):
+    calls, kernels = [], cpu.forward
+    monkeypatch.setattr(cpu, "forward", lambda *call: calls.append(kernels(*call)))
+    module, large = fastconvlstm.Conv2d(64, 64, 3, padding=1), torch.randn(2, 64, 32, 32)
+    for _ in range(2):
+        with torch.autocast("cpu"):
+            module(large[:1, :, :2, :2].contiguous())
+        assert_same(module.double()(large.double()), module.float()(large))
+    with FlopCounterMode(display=False):
+        module(large)
+    module(large)
+    assert len(calls) == 3
 
 
 def under(scope):
