@@ -28,9 +28,15 @@ find_package(pybind11 CONFIG REQUIRED)
 
 include_directories(csrc)
 include_directories(SYSTEM third_party)
-add_compile_options(-Wall -Wextra -Wno-psabi -ffp-contract=fast -fno-math-errno)
+add_compile_options(-Wall -Wextra -Wno-psabi)
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
-  add_compile_options(-fira-region=one)  # Or GCC spills a sum in the product's innermost loop.
+  add_compile_options(-ffp-contract=fast -fno-math-errno)
+  add_compile_options(-fira-region=one)  # Or GCC spills a sum in the GEMM's innermost loop.
+else()
+  # With `fast`, Clang does not fuse a product that is used twice.
+  add_compile_options(-ffp-contract=on -fno-math-errno)
+  # Clang would take four vectors at a time, and leave shorter rows to a scalar loop.
+  add_compile_options("SHELL:-mllvm -force-vector-interleave=1")
 endif()
 if(FASTCONVLSTM_WERROR)
   add_compile_options(-Werror)
