@@ -50,7 +50,7 @@ void keep_signals_error(std::exception_ptr thrown) {
 }  // namespace
 }  // namespace fcl
 
-PYBIND11_MODULE(_native, module) {
+PYBIND11_MODULE(_native, module, py::mod_gil_not_used()) {
   module.def("targets", fcl::runnable_targets);
   module.def("target", [] { return fcl::target_name(fcl::active_target()); });
   module.def("set_target", fcl::set_target);

@@ -4,6 +4,7 @@
 #include <dlpack/dlpack.h>
 #include <pybind11/pybind11.h>
 
+#include <atomic>
 #include <initializer_list>
 #include <string>
 #include <type_traits>
@@ -12,13 +13,21 @@
 #include "runtime/view.h"
 
 // A field of a named tuple. Making its name anew would cost as much as reading the tensor.
-#define FCL_ATTR(tuple, name)                                                  \
-  (tuple).attr([] {                                                            \
-    static const pybind11::handle interned = PyUnicode_InternFromString(name); \
-    return interned;                                                           \
+#define FCL_ATTR(tuple, name)                    \
+  (tuple).attr([] {                              \
+    static std::atomic<PyObject*> kept{nullptr}; \
+    return fcl::interned(name, kept);            \
   }())
 
 namespace fcl {
+
+// Makes the string on first use, with no lock. In free-threaded Python, a thread that waits for a
+// static's initialiser would block the garbage collector, which could block that initialiser.
+inline pybind11::handle interned(const char* text, std::atomic<PyObject*>& kept) {
+  if (kept == nullptr) kept = PyUnicode_InternFromString(text);
+  if (kept == nullptr) throw pybind11::error_already_set();
+  return kept.load();
+}
 
 struct DataType {
   std::uint8_t code, bits;
