@@ -112,15 +112,15 @@ const Index* Order::split_by_subtree(Index jobs, Workspace& workspace) {
   }
   if (2 * loads[trunk] > nodes) return nullptr;
 
-  const auto job_of = [&](const Step& step) {
-    return is_small(step.parent) ? owners[step.parent] : trunk;
-  };
-  std::stable_sort(steps, steps + nodes,
-                   [&](const Step& a, const Step& b) { return job_of(a) < job_of(b); });
-  link_steps(nodes);
   Index* cuts = allocate<Index>(workspace, jobs + 1);
   cuts[0] = 0;
   for (Index job = 0; job < jobs; ++job) cuts[job + 1] = cuts[job] + loads[job];
+  // A counting sort by job, which keeps the order within each.
+  std::vector<Index> next(cuts, cuts + jobs + 1);
+  for (const Step& step : std::vector<Step>(steps, steps + nodes)) {
+    steps[next[is_small(step.parent) ? owners[step.parent] : trunk]++] = step;
+  }
+  link_steps(nodes);
   return cuts;
 }
 
