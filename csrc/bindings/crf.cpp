@@ -158,6 +158,7 @@ void bind_tree_crf(py::module_ module) {
       .def_readonly("unknown_nodes", &Route::unknown_nodes)
       .def_readonly("binary_gave_up", &Route::binary_gave_up)
       .def_readonly("met_huge_score", &Route::met_huge_score)
+      .def_readonly("declined", &Route::declined)
       .def_readonly("repeated_forward", &Route::repeated_forward);
   module.def("accepts", accepts, "problem"_a);
   module.def("forward", forward, "problem"_a, "values"_a, "saved"_a, "mean"_a, "threads"_a);

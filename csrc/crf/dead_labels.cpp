@@ -9,11 +9,14 @@ namespace fcl::tree_crf {
 namespace {
 
 constexpr double kInfinity = __builtin_inf();
-// Below the least score that the kernels take out of a row, which is 2^21 log(2).
-constexpr double kLargeScore = 1e6;
 // A label that loses this much has a probability of exactly 0, even summed over all labellings.
 // The second term is far above the rounding of a total in double precision.
 constexpr double kDeadRegret = 1e5, kDeadShare = 1e-12;
+
+template <class T>
+bool has_huge(const T* scores, Index count) {
+  return scores && std::any_of(scores, scores + count, is_huge);
+}
 
 struct Link {
   Index node, parent;
@@ -66,13 +69,25 @@ void forbid_dead_labels(const Call<T>& call, Index sample, const std::vector<Lin
     }
     for (Index label = 0; label < size; ++label) {
       T& score = emissions[node * size + label];
-      if (score > kLargeScore && score < kInfinity && regret[label] > limits[node])
-        score = T(-kInfinity);
+      if (is_huge(score) && regret[label] > limits[node]) score = T(-kInfinity);
     }
   }
 }
 
 }  // namespace
+
+template <class T>
+bool has_huge_boundary_score(const Call<T>& call) {
+  const Structure& structure = call.structure;
+  const Index size = structure.label_count;
+  return has_huge(call.scores.start, structure.start_per_node ? structure.nodes * size : size) ||
+         has_huge(call.scores.end, size);
+}
+
+template <class T>
+bool has_huge_transition(const Call<T>& call) {
+  return has_huge(call.scores.transitions, call.structure.table_count * table_size(call.structure));
+}
 
 template <class T>
 const T* without_dead_labels(const Call<T>& call) {
@@ -83,7 +98,7 @@ const T* without_dead_labels(const Call<T>& call) {
   Order order(structure, 1, call.workspace);
   for (Index sample = 0; sample < structure.batch; ++sample) {
     T* own = emissions + sample * length;
-    if (std::none_of(own, own + length, [](T score) { return score > kLargeScore; })) continue;
+    if (!has_huge(own, length)) continue;
     call.interrupts.throw_if_pending();
     const Index count = order.find(sample, 1);
     std::vector<Link> links;
@@ -98,6 +113,10 @@ const T* without_dead_labels(const Call<T>& call) {
   return emissions;
 }
 
+template bool has_huge_boundary_score(const Call<float>&);
+template bool has_huge_boundary_score(const Call<double>&);
+template bool has_huge_transition(const Call<float>&);
+template bool has_huge_transition(const Call<double>&);
 template const float* without_dead_labels(const Call<float>&);
 template const double* without_dead_labels(const Call<double>&);
 

@@ -3,6 +3,7 @@
 #include <limits>
 #include <numeric>
 
+#include "crf/dead_labels.h"
 #include "crf/loops.h"
 #include "crf/tree.h"
 #include "crf/unknown.h"
@@ -102,9 +103,11 @@ Gold<T>::Gold(const Call<T>& call, GoldLabels given) : call_(call), given_(given
 }
 
 // A node of the smaller CRF costs about twice as much as one of the whole, with its set-up.
+// And only the whole can be cleared of dead labels.
 template <class T>
-bool Gold<T>::is_mostly_unknown() const {
-  return 2 * all_unknown_ > call_.structure.batch * call_.structure.nodes;
+bool Gold<T>::sums_whole_crf() const {
+  return 2 * all_unknown_ > call_.structure.batch * call_.structure.nodes ||
+         (all_unknown_ && call_.route.met_huge_score);
 }
 
 template <class T>
@@ -130,13 +133,14 @@ Call<T> Gold<T>::clamped_call() const {
       });
   Call<T> clamped = call_;
   clamped.scores.emissions = emissions;
+  if (call_.route.met_huge_score) clamped.scores.emissions = without_dead_labels(clamped);
   return clamped;
 }
 
 template <class T>
 void Gold<T>::subtract_from(double* totals) const {
   const Index batch = call_.structure.batch, nodes = call_.structure.nodes;
-  const bool clamps = is_mostly_unknown();
+  const bool clamps = sums_whole_crf();
   const double* of_unknown = clamps ? find_log_partitions(clamped_call())
                              : most_unknown_
                                  ? UnknownLabels<T>(call_, given_, most_unknown_).log_partitions()
@@ -155,7 +159,7 @@ void Gold<T>::subtract_gradient(const T* scales, T* of_emissions,
                                 TableGradients<T>& of_tables) const {
   const Structure& structure = call_.structure;
   const Index jobs = of_tables.share_by_sample();
-  if (is_mostly_unknown()) {
+  if (sums_whole_crf()) {
     const T* negated = subtract_table_gradients(clamped_call(), scales, of_tables.by_job());
     for (Index at = 0, size = emissions_size(structure); at < size; ++at)
       of_emissions[at] += negated[at];

@@ -27,7 +27,7 @@ class Gold {
   void subtract_gradient(const T* scales, T* of_emissions, TableGradients<T>& of_tables) const;
 
  private:
-  bool is_mostly_unknown() const;
+  bool sums_whole_crf() const;
   Call<T> clamped_call() const;
 
   const Call<T>& call_;

@@ -15,7 +15,8 @@ struct Route {
   Index redone_edges;   // Their product underflowed, and was redone in extended range.
   Index unknown_nodes;  // Their gold labels were summed out.
   bool binary_gave_up;
-  bool met_huge_score;    // A huge positive score was taken out of its row.
+  bool met_huge_score;    // A huge positive score was taken out of its row or its table.
+  bool declined;          // That score was not an emission. The results are then of no use.
   bool repeated_forward;  // A backward pass could not use what another instruction set had saved.
 };
 

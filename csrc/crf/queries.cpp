@@ -49,9 +49,12 @@ bool Queries<T>::run(Choices choices, const Body& body) {
   };
   // A backward pass knows of a huge score from the start.
   if (!route_.met_huge_score) {
+    route_.met_huge_score = has_huge_boundary_score(call);
     if (!attempt()) return false;
     if (!route_.met_huge_score) return true;
   }
+  route_.declined = has_huge_boundary_score(call) || has_huge_transition(call);
+  if (route_.declined) return true;
   call.scores.emissions = without_dead_labels(call);
   return attempt();
 }

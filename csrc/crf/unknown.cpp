@@ -1,5 +1,6 @@
 #include "crf/unknown.h"
 
+#include "crf/dead_labels.h"
 #include "crf/loops.h"
 #include "crf/tree.h"
 
@@ -110,6 +111,7 @@ void UnknownLabels<T>::build(Index sample, double* rows) {
     double top = -__builtin_inf();
     for (Index label = 0; label < size; ++label) top = top > rows[label] ? top : rows[label];
     if (!__builtin_isfinite(top)) top = 0;
+    if (is_huge(top)) __atomic_store_n(&whole_.route.met_huge_score, true, __ATOMIC_RELAXED);
     offsets_[sample] += top;
     T* emissions = emissions_ + (first + slot) * size;
     for (Index label = 0; label < size; ++label) emissions[label] = T(rows[label] - top);

@@ -30,6 +30,7 @@ class ChainSumProduct : Chain<T, Size> {
         end_(call, layout, call.scores.end) {
     this->copy_table(way == Direction::kUp, table_.exponents);
     table_offset_ = exponentiate_row(table_, size * kSize);
+    if (way == Direction::kUp) report_if_huge(broadcast(table_offset_), call.route);
   }
 
   FCL_OUTLINE double log_partition(Index sample, T* saved) {

@@ -104,7 +104,7 @@ FCL_INLINE V offset_for(V top) {
   return (is_huge & (top > -kInfinity<T>)) ? top : V{};
 }
 
-// Has the call checked for dead labels (dead_labels.h) if such a score is being taken out of a row.
+// Has the call checked for dead labels (dead_labels.h) if a huge score is being taken out.
 template <class V>
 FCL_INLINE void report_if_huge(V top, Route& route) {
   if (any(offset_for(top) > 0)) __atomic_store_n(&route.met_huge_score, true, __ATOMIC_RELAXED);

@@ -39,9 +39,7 @@ class ExtendedEdge {
         row_size_(call.plan.row_size),
         label_count_(T(call.structure.label_count)),
         ratios_(allocate_row(call)),
-        tops_(allocate_row(call)),
-        group_tops_(allocate<T>(call.workspace, most_groups(call) * kLanes)),
-        kept_groups_(allocate<Index>(call.workspace, most_groups(call))) {}
+        tops_(allocate_row(call)) {}
 
   FCL_INLINE void read_belief(const Messages<const T>& messages, const Edge& edge) const {
     for (Index at = 0; at < row_size_; at += kLanes) {
@@ -67,9 +65,11 @@ class ExtendedEdge {
   // nothing is allowed.
   FCL_INLINE Extended<V> message(const Pairs& by_parent, Index at) const {
     const Range terms = by_parent.terms_of(at);
-    if (terms.size() > kMostTermsToSumAll) return long_message(by_parent, terms);
-    const V top = top_of(by_parent, terms);
-    return {sum_of(by_parent, terms, top), top};
+    const V top = reduce(terms, broadcast(-kInfinity<T>), kLargest,
+                         [&](Index term) FCL_LAMBDA { return exponent_of(by_parent, term); });
+    const V sum = reduce(terms, V{}, kSum,
+                         [&](Index term) FCL_LAMBDA { return weight_of(by_parent, term, top); });
+    return {sum, top};
   }
 
   // A term of a message whose exponent is `top`.
@@ -118,52 +118,8 @@ class ExtendedEdge {
   T* const operands[2];  // For the passes' own use.
 
  private:
-  static constexpr Index kGroup = 8;  // Terms enough to outweigh the test that skips them.
-  // Skipping groups costs about one mispredicted branch, which is the time of a group or two.
-  static constexpr Index kMostTermsToSumAll = 4 * kGroup;
-  // Even 2^13 terms with this exponent add up to less than a rounding.
-  static constexpr T kNegligible = -(Format<T>::kMantissaBits + 17);
-
-  static Index most_groups(const Call<T>& call) {
-    return (call.structure.label_count + kLanes) / kGroup;
-  }
-
   static T* allocate_row(const Call<T>& call) {
     return allocate_with_margins<T>(call.workspace, call.plan.row_size);
-  }
-
-  // Where sums underflow, scores lie far apart, and most groups of terms are too small to matter.
-  FCL_OUTLINE Extended<V> long_message(const Pairs& by_parent, Range terms) const {
-    const Index groups = terms.size() / kGroup;
-    const auto group = [&](Index index) FCL_LAMBDA {
-      return Range{terms.begin + index * kGroup, terms.begin + index * kGroup + kGroup};
-    };
-    const Range rest{group(groups).begin, terms.end};
-    V top = top_of(by_parent, rest);
-    for (Index index = 0; index < groups; ++index) {
-      const V own = top_of(by_parent, group(index));
-      store(group_tops_ + index * kLanes, own);
-      top = max(own, top);
-    }
-    Index kept = 0;
-    for (Index index = 0; index < groups; ++index) {
-      kept_groups_[kept] = index;
-      kept += any(load(group_tops_ + index * kLanes) - top > kNegligible);
-    }
-    V sum = sum_of(by_parent, rest, top);
-    for (Index index = 0; index < kept; ++index)
-      sum += sum_of(by_parent, group(kept_groups_[index]), top);
-    return {sum, top};
-  }
-
-  FCL_INLINE V top_of(const Pairs& by_parent, Range terms) const {
-    return reduce(terms, broadcast(-kInfinity<T>), kLargest,
-                  [&](Index term) FCL_LAMBDA { return exponent_of(by_parent, term); });
-  }
-
-  FCL_INLINE V sum_of(const Pairs& by_parent, Range terms, V top) const {
-    return reduce(terms, V{}, kSum,
-                  [&](Index term) FCL_LAMBDA { return weight_of(by_parent, term, top); });
   }
 
   FCL_INLINE V exponent_of(const Pairs& by_parent, Index term) const {
@@ -173,9 +129,7 @@ class ExtendedEdge {
   const Index row_size_;
   const T label_count_;
   T *const ratios_, *const tops_;  // By the parent's label.
-  T* const group_tops_;
-  Index* const kept_groups_;
-  Range wanted_{};  // The offsets at which the ratios are not all 0.
+  Range wanted_{};                 // The offsets at which the ratios are not all 0.
 };
 
 }  // namespace fcl::FCL_TARGET::crf

@@ -126,6 +126,23 @@ class MarginalsPass : public Descent<Layout> {
     }
   }
 
+  // The same for a dense table and one sample, with a row of the table for each of those labels.
+  template <class Marginal>
+  FCL_INLINE void sum_by_parent(SumTable& table, Sums& pairs, T* shares, const Marginal& marginal) {
+    copy_row(shares, zeros, row_size);
+    for (Index first = 0; first < row_size; first += kLanes) {
+      const V marginals = marginal(first);
+      if (!any(marginals != 0)) continue;
+      for (Index parent = first; parent < min(first + kLanes, structure.label_count); ++parent) {
+        if (marginals[parent - first] == 0) continue;
+        table.extended().divide_marginal(parent, marginals[parent - first], extended.belief, spare);
+        pairs.add_row(parent, spare);
+        for (Index at = 0; at < row_size; at += kLanes)
+          store(shares + at, load(shares + at) + load(spare + at));
+      }
+    }
+  }
+
   FCL_OUTLINE void send_sparse(const Edge& edge, SumTable& table, Sums& pairs) {
     const T* above = this->row_above(edge);
     extended.read_belief(messages_, edge);
@@ -149,8 +166,13 @@ class MarginalsPass : public Descent<Layout> {
       store(kept + at, extended.weight(at));
     }
     copy_row(rows.weights, kept, row_size);
-    sum_extended(edge, table, pairs, kept + stride,
-                 [&](Index at) FCL_LAMBDA { return load(sums + at) > 0 ? V{} : load(above + at); });
+    const auto unsafe = [&](Index at)
+                            FCL_LAMBDA { return load(sums + at) > 0 ? V{} : load(above + at); };
+    if constexpr (kSamples == 1) {
+      sum_by_parent(table, pairs, kept + stride, unsafe);
+    } else {
+      sum_extended(edge, table, pairs, kept + stride, unsafe);
+    }
   }
 
   // Returns the factor that normalises the shares.

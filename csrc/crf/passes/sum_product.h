@@ -135,6 +135,7 @@ class SumProductPass : public Pass<Layout, Direction::kUp> {
     this->for_each_table(count, [&](SumTable& table, Range run) FCL_LAMBDA {
       for (Index index = run.begin; table.offset != 0 && index < run.end; ++index) {
         totals.add(edges[index].row, edges[index].linked, broadcast(table.offset));
+        report_if_huge(broadcast(table.offset), this->route);
       }
       if (table.is_sparse) return send_sparse(table, run);
       for (Index index = run.begin; index < run.end; ++index) {
@@ -206,18 +207,27 @@ class SumProductPass : public Pass<Layout, Direction::kUp> {
       const V exponent = load(extended_.belief.exponents + at);
       return exponent > -kInfinity<T> ? exponent : V{};
     });
-    const auto& pairs = table.by_parent();
-    const bool may_underflow = any(lowest - pairs.range() - 1 < least_exponent_);
-    for (Index at = 0; at < row_size; at += kLanes) {
-      const V sum = load(products + index * stride + at);
-      const Extended<V> factor = table.factors.at(at);
-      if (may_underflow && messages_.safe_sums)
-        store(messages_.safe_sums + edges[index].place + at, sum < least_sum_ ? V{} : sum);
-      redone_.set(
-          at, may_underflow && any(sum < least_sum_)
-                  ? extended_.message(pairs, at)
-                  : Extended<V>{sum * factor.mantissa, sum > 0 ? factor.exponent : -kInfinity<T>});
-    }
+    const auto& whole = table.extended();
+    const bool may_underflow = any(lowest - whole.range() - 1 < least_exponent_);
+    const auto find_messages = [&](Index first, auto count) FCL_LAMBDA {
+      constexpr int vectors = decltype(count){};
+      MaskOf<V> is_low{};
+      unroll<vectors>([&](auto i) FCL_LAMBDA {
+        const Index at = first + i * kLanes;
+        const V sum = load(products + index * stride + at);
+        const Extended<V> factor = table.factors.at(at);
+        if (may_underflow && messages_.safe_sums)
+          store(messages_.safe_sums + edges[index].place + at, sum < least_sum_ ? V{} : sum);
+        redone_.set(at, {sum * factor.mantissa, sum > 0 ? factor.exponent : -kInfinity<T>});
+        is_low |= sum < least_sum_;
+      });
+      if (may_underflow && any(is_low))
+        whole.template send<vectors>(extended_.belief, first, redone_);
+    };
+    // Four vectors share a label's belief and whole cache lines of the table.
+    Index first = 0;
+    for (; first + 4 * kLanes <= row_size; first += 4 * kLanes) find_messages(first, Constant<4>{});
+    for (; first < row_size; first += kLanes) find_messages(first, Constant<1>{});
     may_underflow ? keep_extended(edges[index]) : keep_plain(index, row_size);
     redone_edges_ += may_underflow;
     receive(edges[index], row_size, [&](Index at) FCL_LAMBDA { return redone_.at(at); });

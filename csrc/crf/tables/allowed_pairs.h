@@ -56,9 +56,6 @@ class AllowedPairs {
 
   Index count() const { return count_; }
 
-  // No allowed pair's weight is below 2^-range() times the largest.
-  T range() const { return range_; }
-
   FCL_INLINE Range terms_of(Index at) const {
     return {starts_[at / kLanes], starts_[at / kLanes + 1]};
   }
@@ -111,13 +108,6 @@ class AllowedPairs {
     const Index size = count_ * kLabels;
     store(weights_.exponents + size, broadcast(-kInfinity<T>));
     exponentiate_row(weights_, round_up(size, kLanes));
-    V lowest = broadcast(kInfinity<T>), highest = -lowest;
-    for (Index at = 0; at < size; at += kLanes) {
-      const V exponent = load(weights_.exponents + at);
-      lowest = exponent > -kInfinity<T> ? min(exponent, lowest) : lowest;
-      highest = max(exponent, highest);
-    }
-    range_ = max(across_lanes(highest, kLargest)[0] - across_lanes(lowest, kSmallest)[0] + 1, T(0));
   }
 
   const Index size_, own_stride_, other_stride_;
@@ -125,7 +115,6 @@ class AllowedPairs {
   std::int32_t* const offsets_;
   const ExtendedRow<T> weights_;
   Index count_ = 0;
-  T range_ = 0;
 };
 
 }  // namespace fcl::FCL_TARGET::crf

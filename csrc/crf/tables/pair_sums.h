@@ -56,6 +56,12 @@ class PairSums {
     return by_term_;
   }
 
+  // Adds the pairs of one label of the parent straight to the gradient.
+  FCL_INLINE void add_row(Index parent, const T* pairs) const {
+    const Index size = factors_.size, first = (destination_ * size + parent) * size;
+    for (Index label = 0; label < size; ++label) add_to(gradient_, first + label, pairs[label]);
+  }
+
   FCL_INLINE void flush(const Layout& layout) {
     if (held_) add_rows(layout);
     if (extended_edges_) add_terms();

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "crf/tables/allowed_pairs.h"
+#include "crf/tables/extended_table.h"
 
 namespace fcl::FCL_TARGET::crf {
 
@@ -27,13 +28,14 @@ class Table {
         caps_(caps),
         tops_(allocate<T>(call.workspace, round_up(size_, kLanes))),
         by_parent_(call.workspace, size_, GroupedBy::kParent),
-        by_child_(call.workspace, is_upward_ ? 0 : size_, GroupedBy::kChild) {}
+        by_child_(call.workspace, is_upward_ ? 0 : size_, GroupedBy::kChild),
+        extended_(call.workspace, Semiring::kSums ? size_ : 0) {}
 
   // The rows of `scores` must be safe to read in whole vectors, and must stay as they are.
   FCL_OUTLINE void prepare(const Layout& layout, const T* scores, Index new_index) {
     index = new_index;
     scores_ = scores;
-    has_by_parent_ = has_by_child_ = false;
+    has_by_parent_ = has_by_child_ = has_extended_ = false;
     is_upward_&& Layout::kSamples == 1 ? prepare_transposed() : prepare_as_it_is();
     if (surprisals.data) find_surprisals();
     is_sparse = may_be_sparse_ && has_few_terms();
@@ -59,6 +61,11 @@ class Table {
   FCL_INLINE const Pairs& by_child() {
     if (!std::exchange(has_by_child_, true)) by_child_.build(scores_);
     return by_child_;
+  }
+  FCL_INLINE const ExtendedTable<Layout>& extended() {
+    if (!std::exchange(has_extended_, true))
+      extended_.build(scores_, is_upward_ ? Direction::kUp : Direction::kDown);
+    return extended_;
   }
 
   Index index = -1;  // In the transitions.
@@ -169,7 +176,8 @@ class Table {
   T* const tops_;  // The largest score for each label of the parent.
   const T* scores_ = nullptr;
   Pairs by_parent_, by_child_;
-  bool has_by_parent_ = false, has_by_child_ = false;
+  ExtendedTable<Layout> extended_;
+  bool has_by_parent_ = false, has_by_child_ = false, has_extended_ = false;
 };
 
 }  // namespace fcl::FCL_TARGET::crf

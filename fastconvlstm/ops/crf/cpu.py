@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastconvlstm.ops.crf.problem import Gradients, Problem
+from fastconvlstm.ops.crf.problem import DeclinedError, Gradients, Problem
 from fastconvlstm.ops.extension import native
 from fastconvlstm.ops.routes import Route, is_explaining, record
 
@@ -54,7 +54,11 @@ def accepts(problem: Problem) -> bool:
 
 def _report(pass_name: str, route: Any) -> bool:
     """`route` is None if the kernel has refused an index."""
-    if route is not None and is_explaining():
+    if route is None:
+        return False
+    if route.declined:
+        raise DeclinedError("a transition, start or end score is above a million")
+    if is_explaining():
         notes = {
             "sparse table": route.sparse_edges,
             "unknown labels summed out": route.unknown_nodes,
@@ -62,13 +66,13 @@ def _report(pass_name: str, route: Any) -> bool:
         fallbacks = {
             "scores far apart, so some edges were redone in extended range": route.redone_edges,
             "the binary kernels take only finite, moderate scores": route.binary_gave_up,
-            "a score above a million, so labels were checked one by one": route.met_huge_score,
+            "an emission above a million, so labels were checked in turn": route.met_huge_score,
             "the instruction set changed, so the forward pass ran again": route.repeated_forward,
         }
         algorithm = ", ".join([route.algorithm, *filter(notes.get, notes)])
         fallback = "; ".join(filter(fallbacks.get, fallbacks)) or None
         record(Route("tree_crf", pass_name, "cpu", algorithm, route.threads, fallback))
-    return route is not None
+    return True
 
 
 def forward(problem: Problem, values: Tensor, saved: Tensor | None, mean: bool) -> bool:

@@ -57,17 +57,21 @@ def chain_leaves(problem: Problem) -> Tensor:
     return present & ~follows_present(present, not problem.reverse)
 
 
-def node_scores(problem: Problem, roots: Tensor) -> Tensor:
-    """All that a label scores apart from its edges, or 0 if absent. It ignores constraints."""
-    scores = problem.emissions
-    if problem.end is not None:
-        scores = scores + torch.where(chain_leaves(problem)[..., None], problem.end, 0)
+def node_scores(problem: Problem, roots: Tensor) -> list[Tensor]:
+    """The emissions and any start and end scores, by node, or 0 if absent. Ignores constraints."""
+    terms = [problem.emissions]
     if problem.start is not None:
-        scores = scores + torch.where(roots[..., None], problem.start, 0)
+        terms.append(torch.where(roots[..., None], problem.start, 0))
+    if problem.end is not None:
+        terms.append(torch.where(chain_leaves(problem)[..., None], problem.end, 0))
     if problem.num_labels is not None:
-        label = torch.arange(scores.shape[2], device=scores.device)
-        scores = scores.masked_fill(label >= problem.num_labels[:, None], -math.inf)
-    return scores if problem.mask is None else scores.masked_fill(~problem.mask[..., None], 0)
+        label = torch.arange(problem.emissions.shape[2], device=roots.device)
+        terms = [
+            term.masked_fill(label >= problem.num_labels[:, None], -math.inf) for term in terms
+        ]
+    if problem.mask is not None:
+        terms = [term.masked_fill(~problem.mask[..., None], 0) for term in terms]
+    return terms
 
 
 def gather_tables(problem: Problem) -> Problem:

@@ -1,6 +1,6 @@
 """Has a back end fill a call's results or gradients, and explains a refusal.
 
-Where the back end lacks a kernel, the reference fills them.
+Where the back end lacks a kernel or declines a call, the reference fills them.
 """
 
 from collections.abc import Callable, Sequence
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fastconvlstm.ops.crf.checks import check_values
-from fastconvlstm.ops.crf.problem import Gradients, Problem
+from fastconvlstm.ops.crf.problem import DeclinedError, Gradients, Problem
 from fastconvlstm.ops.crf.route import load_backend
 from fastconvlstm.ops.routes import Route, record, warn_slow
 from fastconvlstm.ops.torch_internals import autograd_inside_op, no_autocast
@@ -32,23 +32,29 @@ def _dense(arguments: Sequence[Any]) -> list[Any]:
     ]
 
 
+def _give_up(kernel: str, cause: str) -> bool:
+    pass_name = "backward" if kernel.endswith("backward") else "forward"
+    record(Route("tree_crf", pass_name, "reference", "plain PyTorch", None, cause))
+    warn_slow("tree_crf", f"{cause}, so plain PyTorch does the work")
+    return False
+
+
 def run_kernel(backend: str, kernel: str, problem: Problem, *arguments: Any) -> bool:
-    """Returns False, having filled nothing, if the reference has to do the work."""
+    """Returns False if the reference has to do the work."""
     function = getattr(load_backend(backend), kernel, None)
     if function is None:
-        cause = f"the {backend} back end has no {kernel} kernel"
-        pass_name = "backward" if kernel.endswith("backward") else "forward"
-        record(Route("tree_crf", pass_name, "reference", "plain PyTorch", None, cause))
-        warn_slow("tree_crf", f"{cause}, so plain PyTorch does its work")
-        return False
+        return _give_up(kernel, f"the {backend} back end has no {kernel} kernel")
     if problem.emissions.numel() == 0:
         return False
     if backend != "cpu":  # The C++ makes such copies itself.
         problem, arguments = Problem._make(_dense(problem)), tuple(_dense(arguments))
-    if not function(problem, *arguments):
-        check_values(problem)
-        raise RuntimeError("a tensor of indices changed while a kernel was reading it")
-    return True
+    try:
+        if function(problem, *arguments):
+            return True
+    except DeclinedError as error:
+        return _give_up(kernel, str(error))
+    check_values(problem)
+    raise RuntimeError("a tensor of indices changed while a kernel was reading it")
 
 
 def fill(buffers: Sequence[Tensor], values: Sequence[Tensor]) -> None:

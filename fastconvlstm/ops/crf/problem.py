@@ -44,13 +44,17 @@ class Gradients(NamedTuple):
     end: Tensor | None
 
 
+class DeclinedError(Exception):
+    """A kernel cannot be precise on these scores, so the reference has to do its work."""
+
+
 class Backend(Protocol):
     """Kernels that fill the tensors after `problem`, which has at least one sample and one node.
 
     The tensors are contiguous, except on the CPU, whose kernels copy any that are not. A kernel
     returns False, having stayed in bounds, if the parents form a cycle or an index is out of range.
     A GPU cannot tell so soon, and raises the error from a later call. A back end may leave out any
-    kernel after `decode`, and the reference then does its work.
+    kernel after `decode`, or raise `DeclinedError`, and the reference then does the work.
 
     In a sample whose every labelling is forbidden, probabilities, entropy and gradients are 0 and
     labels are -1. In one that reads a NaN or +inf score, they are NaN and -1.

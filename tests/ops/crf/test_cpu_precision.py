@@ -7,7 +7,7 @@ import torch
 
 import fastconvlstm
 from fastconvlstm import functional
-from tests.ops.crf.cases import all_results, assert_matches_reference, convert
+from tests.ops.crf.cases import ALL_QUERIES, all_results, assert_matches_reference, convert
 
 # With three labels and a chain, these reach each of the general algorithms on any machine.
 each_algorithm = pytest.mark.parametrize(
@@ -79,6 +79,7 @@ def test_a_label_that_falls_far_behind_keeps_its_digits(batch, own_trees):
     torch.testing.assert_close(marginals, expected, rtol=0, atol=1e-5)
 
 
+@pytest.mark.filterwarnings("ignore::fastconvlstm.SlowPathWarning")
 @pytest.mark.parametrize("huge", [-3e38, -1e20, -1e9, 1e9, 1e30])
 @pytest.mark.parametrize("name", ["emissions", "transitions", "start"])
 @each_algorithm
@@ -99,6 +100,21 @@ def test_equal_huge_scores_change_no_probability(batch, own_trees, name, huge):
     got = all_results(problem, queries) | {"marginals": functional.tree_crf_marginals(**problem)}
     for result, values in got.items():
         torch.testing.assert_close(values, expected[result].float(), rtol=0, atol=2e-5)
+
+
+@each_algorithm
+def test_a_huge_transition_may_count_in_some_samples_only(batch, own_trees):
+    emissions, transitions = torch.randn(batch + 1, 4, 3), torch.randn(3, 3)
+    emissions[0, :, 2] = -math.inf
+    problem = {"emissions": emissions, "parents": chain(batch + 1, 4, own_trees)}
+    expected = all_results(problem | {"transitions": transitions}, ALL_QUERIES[1:])
+    transitions[2, 2] = 1e9
+    with pytest.warns(fastconvlstm.SlowPathWarning, match="transition.* above a million"):
+        got = all_results(problem | {"transitions": transitions}, ALL_QUERIES[1:])
+    assert (got["marginals"][1:, :, 2] == 1).all()
+    for name in got:
+        if "transitions" not in name:
+            torch.testing.assert_close(got[name][0], expected[name][0], rtol=0, atol=1e-5)
 
 
 def test_the_floating_point_mode_is_restored():

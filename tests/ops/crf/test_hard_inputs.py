@@ -80,10 +80,6 @@ def test_a_forbidden_label_is_never_used_whatever_its_score(score, batch, device
     assert (got["loss by transitions"][:, 2] == 0).all()
 
 
-# The GPU's kernels shift each node's scores by their largest in float64, which has 16 digits.
-HUGEST = {"reference": 1e20, "cpu": 1e20, "triton": 1e10}
-
-
 def with_a_dead_label(cause, batch, score):
     """Label 2 of node 2 has this score, but is in no labelling that counts."""
     torch.manual_seed(0)
@@ -110,19 +106,45 @@ def with_a_dead_label(cause, batch, score):
 )
 @pytest.mark.too_slow_to_interpret
 @each_layout
-def test_a_huge_score_on_a_dead_label_swallows_nothing(cause, batch, backend, device):
+def test_a_huge_score_on_a_dead_label_swallows_nothing(cause, batch, device):
     def results(score):
         problem = convert(with_a_dead_label(cause, batch, score), torch.float32, device)
         return all_results(problem, ALL_QUERIES)
 
     expected = results(0)
-    for score in (1e9, HUGEST[backend]):
+    for score in (1e9, 1e20):
         assert_results_close(results(score), expected, 1e-5)
+
+
+@pytest.mark.filterwarnings("ignore::fastconvlstm.SlowPathWarning")
+@pytest.mark.parametrize(
+    ("name", "index"),
+    [
+        ("emissions", (0, 2, 2)),
+        ("transitions", (2, 0)),
+        pytest.param("transitions", (0, 2), marks=pytest.mark.too_slow_to_interpret),
+        pytest.param("start", 2, marks=pytest.mark.too_slow_to_interpret),
+        pytest.param("end", 2, marks=pytest.mark.too_slow_to_interpret),
+    ],
+)
+@each_layout
+def test_any_huge_score_that_a_sample_cannot_use_changes_nothing(name, index, batch, device):
+    def results(score):
+        torch.manual_seed(0)
+        problem = chain(batch, nodes=4) | {"parents": None, "end": torch.randn(3).double()}
+        problem["labels"][:, 1:3] = -100
+        # Label 2 must follow label 0. So node 2 cannot have it either, which the way up cannot see.
+        problem["transitions"][1:, 2] = -math.inf
+        problem["emissions"][:, [0, 1, 3, 1], [2, 2, 2, 0]] = -math.inf
+        problem[name][index] = score
+        return all_results(convert(problem, torch.float32, device), ("loss", "decoded"))
+
+    assert_results_close(results(1e20), results(0), 1e-5)
 
 
 @pytest.mark.parametrize("gold", ["sets", "unknown"])
 @each_layout
-def test_a_huge_score_outside_the_gold_labels_leaves_their_gradient(gold, batch, backend, device):
+def test_a_huge_score_outside_the_gold_labels_leaves_their_gradient(gold, batch, device):
     def gradients(score):
         torch.manual_seed(0)
         problem = chain(batch)
@@ -135,7 +157,7 @@ def test_a_huge_score_outside_the_gold_labels_leaves_their_gradient(gold, batch,
         assert results.pop("loss").tolist() == pytest.approx([score] * batch, abs=20, rel=1e-6)
         return results
 
-    assert_results_close(gradients(HUGEST[backend]), gradients(60), 1e-5)
+    assert_results_close(gradients(1e20), gradients(60), 1e-5)
 
 
 @pytest.mark.parametrize("cause", ["scores", "labels"])

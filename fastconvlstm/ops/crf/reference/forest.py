@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,7 +22,7 @@ class Ascent(NamedTuple):
 
     pair_scores: list[Tensor]  # By level: a subtree's by parent's and own label, up to a constant.
     totals: Tensor  # (batch,)
-    offsets: Tensor  # (batch, nodes)
+    offsets: Tensor  # (batch, any number)
 
 
 class Level(NamedTuple):
@@ -32,16 +32,12 @@ class Level(NamedTuple):
     linked: Tensor  # (batch, nodes): does a message go to the parent?
     parents: Tensor  # (nodes,): positions in the level above.
 
-    def pair_scores(self, beliefs: Tensor) -> Tensor:
-        """By parent's and child's label. A node without an edge sees a table of zeros."""
-        return torch.where(self.linked[..., None, None], self.tables, 0) + beliefs[..., None, :]
-
 
 class Forest:
     """A problem cut into levels. Per-sample trees become one forest in a batch of one.
 
     Attributes:
-        scores: (batch, nodes, labels), with the start and end scores.
+        scores: The emissions, (batch, nodes, labels).
         present, has_edge: (batch, nodes), bool.
     """
 
@@ -75,8 +71,8 @@ class Forest:
         scores = {name: getattr(problem, name) for name in Gradients._fields}
         precise = {name: each.to(dtype) for name, each in scores.items() if each is not None}
         problem = lowering.apply_constraints(problem._replace(**precise))
-        self.scores = lowering.node_scores(problem, present & ~linked)
-        self.has_huge_transitions = _has_huge(problem.transitions)
+        self.scores, *self.boundaries = lowering.node_scores(problem, present & ~linked)
+        self.has_huge = any(map(_has_huge, (self.scores, *self.boundaries, problem.transitions)))
 
         tables = lowering.gather_tables(problem).transitions
         if is_chain and problem.mask is not None:  # A hole passes its parent's label on.
@@ -123,7 +119,7 @@ class Forest:
         swallow the others. So beside huge scores, the best labelling gives the origins instead.
         """
         anchors = None
-        if self.has_huge_transitions or _has_huge(scores):
+        if self.has_huge:
             rough = self._ascend(largest, scores.detach(), None)
             anchors = self.best_labels(rough.pair_scores)
         return self._ascend(reduce, scores, anchors)
@@ -132,13 +128,23 @@ class Forest:
         self, reduce: Callable[[Tensor], Tensor], scores: Tensor, anchors: Tensor | None
     ) -> Ascent:
         scores, offsets = _centre(scores, anchors)
+        for boundary in self.boundaries:
+            centred, origins = _centre(boundary, anchors)
+            scores, offsets = scores + centred, torch.cat([offsets, origins], 1)
         beliefs = self.cut(scores)
-        anchors_by_level = [None] * len(beliefs) if anchors is None else self.cut(anchors)
-        pairs, shares = [], []
+        best: list[Any] = [None] * len(beliefs) if anchors is None else self.cut(anchors)
+        pairs, shares, table_offsets = [], [], []
         for depth in reversed(range(len(self.levels))):
             level = self.levels[depth]
-            belief, offset = _centre(beliefs[depth], anchors_by_level[depth])
-            pairs.append(level.pair_scores(belief))
+            belief, offset = _centre(beliefs[depth], best[depth])
+            # A node without an edge sees a table of zeros.
+            tables = torch.where(level.linked[..., None, None], level.tables, 0)
+            if anchors is not None:
+                above = best[depth - 1][:, level.parents] if depth > 0 else 0
+                flat, origins = _centre(tables.flatten(2), above * belief.shape[2] + best[depth])
+                tables = flat.view_as(tables)
+                table_offsets.append(origins)
+            pairs.append(tables + belief[..., None, :])
             messages = reduce(pairs[-1])
             # Without an edge all of a node's messages are equal, and go into the total.
             shares.append(offset + messages[..., 0].masked_fill(level.linked, 0))
@@ -148,6 +154,8 @@ class Forest:
         counted = self.join([level.linked for level in self.levels]) | self.present
         totals = self.join(shares[::-1]).masked_fill(~counted, 0).sum(1)
         totals = totals.masked_fill(totals == -math.inf, -math.inf)  # Stops gradients.
+        if table_offsets:
+            offsets = torch.cat([offsets, self.join(table_offsets[::-1])], 1)
         return Ascent(pairs[::-1], totals, offsets)
 
     def descend(self, pair_scores: list[Tensor], draws: int, choose: Choose) -> Tensor:

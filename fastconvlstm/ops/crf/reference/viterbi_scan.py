@@ -15,7 +15,8 @@ def decode_chain(problem: Problem) -> Tensor:
     problem = Problem._make(each.detach() if isinstance(each, Tensor) else each for each in problem)
     problem = lowering.apply_constraints(problem)
     present, has_edge = lowering.present_nodes(problem), lowering.linked_nodes(problem)
-    scores = lowering.node_scores(problem, present & ~has_edge)
+    emissions, *boundaries = lowering.node_scores(problem, present & ~has_edge)
+    scores = sum(boundaries, emissions)
     tables = lowering.gather_tables(problem).transitions
     batch, nodes, size = scores.shape
 

@@ -7,6 +7,7 @@ from fastconvlstm.ops.crf.problem import Gradients, Problem
 from fastconvlstm.ops.crf.triton.backtrack import backtrack
 from fastconvlstm.ops.crf.triton.by_level import COUNTER_STRIDE, pass_by_level
 from fastconvlstm.ops.crf.triton.by_warp import downward_by_warp, upward_by_warp
+from fastconvlstm.ops.crf.triton.centre import centre
 from fastconvlstm.ops.crf.triton.gradients import add_parts, sum_nodes, sum_pairs
 from fastconvlstm.ops.crf.triton.plans import Form, Walkers, plan_kernels
 from fastconvlstm.ops.crf.triton.prepare import prepare
@@ -118,6 +119,7 @@ class Launches:
             ),
             plan,
         )
+        centre.launch(self.batch, self.state, self.sizes, self.plans.centre)
         if self.walkers.by_warp:
             upward_by_warp.launch(self.runs, self.state, self.sizes, self.plans.by_warp)
         if self.walkers.by_level:

@@ -67,6 +67,7 @@ def form_of(problem: Problem) -> Form:
 
 class Plans(NamedTuple):
     prepare: Plan
+    centre: Plan
     by_warp: Plan
     by_level: Plan
     totals: Plan
@@ -116,9 +117,10 @@ def plan_kernels(form: Form, max_product: bool) -> Plans:
     whole_rows = Plan(form.size, rows=_clamp(TILE // padded, 1, 128), labels=padded)
     on_edges = Plan(form.size, shared_table=form.table_axes == 2)
     walk = on_edges._replace(max_product=max_product)
-    backtrack = whole_rows._replace(shared_table=on_edges.shared_table)
+    rows_of_edges = whole_rows._replace(shared_table=on_edges.shared_table)
     return Plans(
         prepare=whole_rows._replace(own_trees=form.parent_axes == 2, reverse=form.reverse),
+        centre=rows_of_edges,
         by_warp=walk._replace(warps=1),
         by_level=_plan_levels(form, padded, walk),
         totals=Plan(form.size),
@@ -126,8 +128,8 @@ def plan_kernels(form: Form, max_product: bool) -> Plans:
         pairs_by_table=_plan_pairs(form, padded, on_edges),
         pairs_by_source=_plan_pairs(form, padded, on_edges._replace(by_source=True)),
         parts=Plan(0, rows=64, labels=32),
-        backtrack_by_warp=backtrack._replace(warps=1, rows=max(64 // padded, 1)),
-        backtrack=backtrack,
+        backtrack_by_warp=rows_of_edges._replace(warps=1, rows=max(64 // padded, 1)),
+        backtrack=rows_of_edges,
     )
 
 

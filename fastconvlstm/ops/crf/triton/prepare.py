@@ -103,15 +103,6 @@ def _load_boundary_scores(scores, allowed, label, active):
 
 
 @triton.jit
-def _store_centred(state, run, node, label, scores, is_present, SIZE: tl.constexpr):
-    """Stores beliefs less their largest, so that a huge score cannot swallow the messages."""
-    largest = largest_in_rows(scores)
-    cell = (run * state.nodes + node) * SIZE + label
-    tl.store(state.beliefs + cell, scores - as_shift(largest), is_present & (label < SIZE))
-    return tl.where(is_present, largest, 0.0)
-
-
-@triton.jit
 def _choose_walker(state, tree, height, least_level_width):
     is_wide = height.to(tl.int64) * least_level_width <= state.nodes
     walker = tl.where(height == 0, NO_WALKER, tl.where(is_wide, BY_LEVEL, BY_WARP))
@@ -184,10 +175,9 @@ def prepare(
     if label_sets is not None:
         has_unknown = nodes > 0
     tl.store(state.has_unknown + sample, has_unknown)
+    tl.store(state.golds + sample, tl.where(has_unknown, 0.0, gold))
     tl.debug_barrier()
 
-    # Once a node is clamped to one label, its largest score is its part of the gold score.
-    offsets, golds = tl.zeros((plan.rows, 1), tl.float64), tl.zeros((plan.rows, 1), tl.float64)
     label, leaf = tl.arange(0, plan.labels)[None, :], tl.load(state.leaves + sample)
     for first in range(0, state.nodes, plan.rows):
         node = first + tl.arange(0, plan.rows)[:, None]
@@ -204,16 +194,13 @@ def prepare(
             scores += _load_boundary_scores(row, allowed_start, column, is_read & (link == ROOT))
         if end is not None:
             scores += _load_boundary_scores(end, allowed_end, column, is_read & (node == leaf))
-        offset = as_shift(_store_centred(state, sample, node, label, scores, is_present, plan.size))
-        offsets += offset
+        cell, is_stored = source * plan.size + label, is_present & (label < plan.size)
+        tl.store(state.beliefs + cell, scores, is_stored)
         if labels is not None or label_sets is not None:
             if labels is not None:
                 given = tl.load(labels + source, is_present, UNKNOWN)
                 is_gold = (given == UNKNOWN) | (given == label)
             else:
                 is_gold = tl.load(label_sets + source * plan.size + label, is_read, 0) != 0
-            scores = tl.where(is_gold, scores, -INFINITY)
-            run = batch + sample
-            golds += _store_centred(state, run, node, label, scores, is_present, plan.size) - offset
-    tl.store(state.offsets + sample, tl.sum(offsets))
-    tl.store(state.golds + sample, tl.sum(golds) + tl.where(has_unknown, 0.0, gold))
+            clamped = state.beliefs + state.batch * nodes * plan.size
+            tl.store(clamped + cell, tl.where(is_gold, scores, -INFINITY), is_stored)

@@ -45,7 +45,7 @@ def test_no_size_compiles_a_kernel_again():
     shapes = [(32, 128), (33, 17), (1, 32), (7, 19), (48, 255)]
     kernels = compile_for([90], train, 17, shapes)
     assert Counter(kernel.name for kernel in kernels).most_common(1)[0][1] == 1
-    assert [kernel.launches for kernel in kernels] == [len(shapes)] * 7
+    assert [kernel.launches for kernel in kernels] == [len(shapes)] * 8
 
 
 @pytest.mark.parametrize(("card", "size"), [(90, 17), (80, 40)])
