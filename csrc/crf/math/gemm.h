@@ -49,6 +49,25 @@ struct Product {
   Index height, depth, width;
 };
 
+// The micro-kernel's step: each total (i, j) of a tile takes in left(i) and right(j).
+template <class Semiring, int Height, int Width, class V, class Left, class Right>
+FCL_INLINE void update_tile(V (&totals)[Height * Width], const Left& left, const Right& right,
+                            V one) {
+  V columns[Width];
+  unroll<Width>([&](auto j) FCL_LAMBDA { columns[j] = right(j); });
+  unroll<Height>([&](auto i) FCL_LAMBDA {
+    const V value = left(i);
+    V* const row = totals + i * Width;
+    unroll<Width>([&](auto j)
+                      FCL_LAMBDA { row[j] = Semiring::step(row[j], value, columns[j], one); });
+#if defined(__clang__) && defined(__AVX__) && FCL_VECTOR_BYTES == 32
+    // Clang would load the next row's value early, and spill a total to make room for it.
+    if constexpr (Height == 4 && Width == 3)
+      __asm__ volatile("" : : "x"(row[0]), "x"(row[1]), "x"(row[2]));
+#endif
+  });
+}
+
 // Fills rows [first_row, end_row) of Width columns, Height rows at a time.
 template <class Semiring, int Height, int Width, class T>
 FCL_INLINE void multiply_tiles(const Product<T>& product, Index first_row, Index end_row,
@@ -63,10 +82,9 @@ FCL_INLINE void multiply_tiles(const Product<T>& product, Index first_row, Index
     const T* vectors = right.data + column * right.column_stride;
     const Index scalar_stride = left.row_stride, vector_stride = right.column_stride;
     for (Index inner = 0; inner < depth; ++inner) {
-      unroll<Height * Width>([&](auto at) FCL_LAMBDA {
-        totals[at] = Semiring::step(totals[at], broadcast(scalars[at / Width * scalar_stride]),
-                                    load(vectors + at % Width * vector_stride), one);
-      });
+      update_tile<Semiring, Height, Width>(
+          totals, [&](int i) FCL_LAMBDA { return broadcast(scalars[i * scalar_stride]); },
+          [&](int j) FCL_LAMBDA { return load(vectors + j * vector_stride); }, one);
       scalars += left.column_stride;
       vectors += right.row_stride;
     }
@@ -118,10 +136,9 @@ void multiply_over_lanes(const T* left, const T* right, Index rows, Index stride
       const Index i = min(next_i, size - Height), j = min(next_j, size - Width);
       Vector<T> totals[Height * Width] = {};
       for (Index row = 0; row < rows * stride; row += stride) {
-        unroll<Height * Width>([&](auto at) FCL_LAMBDA {
-          totals[at] += load(left + row + (i + at / Width) * lanes) *
-                        load(right + row + (j + at % Width) * lanes);
-        });
+        update_tile<SumProduct, Height, Width>(
+            totals, [&](int at) FCL_LAMBDA { return load(left + row + (i + at) * lanes); },
+            [&](int at) FCL_LAMBDA { return load(right + row + (j + at) * lanes); }, Vector<T>{});
       }
       unroll<Height * Width>([&](auto at) FCL_LAMBDA {
         result[(i + at / Width) * result_stride + j + at % Width] =
