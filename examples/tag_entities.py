@@ -7,13 +7,13 @@ such as O, I-PER, which the best tag of each word alone can give. They need no t
 Needs the transformers package, and downloads the model unless it is a local folder.
 """
 
-import argparse
 from collections.abc import Sequence
 
 import torch
 from transformers import AutoModelForTokenClassification, AutoTokenizer
 
 from fastconvlstm import ChainCRF, tag_constraints
+from training.command_line import run_script, script_parser
 
 SENTENCES = ("Ada Lovelace met Charles Babbage in London.", "The Bank of England cut its rate.")
 
@@ -47,7 +47,7 @@ def tag(model_name: str, scheme: str, sentences: Sequence[str]) -> list[list[tup
 
 
 def main(argv: Sequence[str] | None = None) -> list[list[tuple[str, str]]]:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = script_parser(__doc__)
     parser.add_argument("sentences", nargs="*", default=SENTENCES)
     parser.add_argument("--model", default="dslim/bert-base-NER", help="a token classifier")
     parser.add_argument("--scheme", default="BIO", help="of its tags: BIO, IOB1, BIOES or BILOU")
@@ -62,4 +62,4 @@ def main(argv: Sequence[str] | None = None) -> list[list[tuple[str, str]]]:
 
 
 if __name__ == "__main__":
-    main()
+    run_script(main)

@@ -6,6 +6,7 @@ from matplotlib import colormaps
 from matplotlib.figure import Figure
 from torch import Tensor
 
+from fastconvlstm.data.files import name_as_text
 from training.saving import atomic_file
 
 COLUMNS = 7
@@ -32,7 +33,7 @@ def draw(previous: Tensor, truth: Tensor, prediction: Tensor, title: str, path: 
     height = min(max(1.7 * truth.shape[2] / truth.shape[3], 1), 3)
     size = (max(1.7 * len(truth) + 0.6, 6), height * len(rows) + 0.6)
     figure = Figure(figsize=size, layout="constrained")
-    figure.suptitle(title, parse_math=False)
+    figure.suptitle(name_as_text(title), parse_math=False)
     grid = figure.subplots(len(rows), len(truth), squeeze=False)
     for row, (label, (frames, colors, (low, high))) in zip(grid, rows.items(), strict=True):
         row[0].set_ylabel(label)

@@ -20,6 +20,10 @@ class UsageError(Exception):
 
 def run_script(main: Callable[[], object]) -> None:
     """Runs `main`, with one line in place of a traceback for what the user can put right."""
+    if sys.getfilesystemencoding() == "ascii":
+        # Accents in names and arguments would be escapes, which torch and matplotlib refuse.
+        os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     usual_format = warnings.formatwarning
 
     def format_warning(message: Any, category: Any, *place: Any, **more: Any) -> str:

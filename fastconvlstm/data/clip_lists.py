@@ -1,6 +1,5 @@
 """Finds labelled clips on disk. No video is decoded here."""
 
-import io
 import os
 import unicodedata
 from collections.abc import Sequence
@@ -13,7 +12,7 @@ from fastconvlstm.data.clip_folders import read_clip_folder
 from fastconvlstm.data.clip_splits import group_by_source, split_clips
 from fastconvlstm.data.clip_table import read_clip_table
 from fastconvlstm.data.clips import Clip
-from fastconvlstm.data.files import DataError, check_file
+from fastconvlstm.data.files import DataError, check_file, name_as_text
 from fastconvlstm.data.published_lists import find_kinetics_videos, read_plain_list
 
 __all__ = ["class_names", "find_clips", "split_clips"]
@@ -50,7 +49,7 @@ def find_clips(
     spellings: dict[str, str] = {}
     seen = set()
     for index, clip in enumerate(clips):
-        label = unicodedata.normalize("NFC", clip.label)
+        label = unicodedata.normalize("NFC", name_as_text(clip.label))
         clips[index] = replace(clip, label=spellings.setdefault(label.casefold(), label))
         # A second copy could land on the other side of the split.
         identity = (clip.path.resolve(), clip.seconds, clip.frame_range)
@@ -74,7 +73,8 @@ def _read(path: Path, root: Path | None) -> list[Clip]:
         raise DataError(f"{path}: expected class folders of videos or of frame folders, found none")
     check_file(path, MAX_TABLE_BYTES)
     try:
-        lines = io.StringIO(path.read_text(encoding="utf-8-sig")).readlines()
+        with path.open(encoding="utf-8-sig") as file:
+            lines = file.readlines()
     except UnicodeDecodeError as error:
         raise DataError(f"{path}: expected a folder, or a file saved as UTF-8: {error}") from None
     table = read_clip_table(path, lines)

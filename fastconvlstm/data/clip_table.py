@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fastconvlstm.data.clips import SIDES, WHOLE, Clip
-from fastconvlstm.data.files import DataError
+from fastconvlstm.data.files import DataError, path_from_text
 
 _TITLE_LINES = 20
 _IN_SECONDS = "(t|time)?({})(time|timestamp)?(s|secs?|seconds)?"
@@ -143,7 +143,7 @@ def _clip(cells: dict[str, str]) -> Clip:
     seconds, frame_range = _segment(start, end), _segment(first, last)
     if WHOLE not in (seconds, frame_range):
         raise ValueError("expected a segment in seconds or in frames, got both")
-    path = Path(cells["path"].replace("\\", "/"))
+    path = path_from_text(cells["path"])
     group = cells.get("group", "").casefold() or None
     return Clip(path, cells["label"], seconds, frame_range, SIDES.get(split.lower()), group)
 

@@ -15,7 +15,13 @@ import torch
 from torch import Tensor
 
 from fastconvlstm.data import event_tuples
-from fastconvlstm.data.files import DataError, check_file, name_skipped, visible_entries
+from fastconvlstm.data.files import (
+    DataError,
+    check_file,
+    name_as_text,
+    name_skipped,
+    visible_entries,
+)
 
 WINDOW_FRAMES = 20
 WINDOW_STRIDE = 5
@@ -122,7 +128,7 @@ def _read_file(path: Path) -> list[Capture]:
         frames = _read_frames(session, where)
         if len(frames):
             labels = _read_labels(session, _window_count(len(frames)), where)
-            captures.append(Capture(path.stem, name, frames, labels))
+            captures.append(Capture(name_as_text(path.stem), name, frames, labels))
     return captures
 
 

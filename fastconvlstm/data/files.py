@@ -1,5 +1,6 @@
 """What every reader does with a path before it parses anything."""
 
+import os
 import warnings
 import zipfile
 from collections.abc import Iterable
@@ -15,6 +16,16 @@ class DataError(ValueError):
 
 class DataWarning(UserWarning):
     """The input can be used, but not all of it, or not as its owner might expect."""
+
+
+def path_from_text(text: str) -> Path:
+    """A path that a list names, with either kind of slash. Names are UTF-8 in every locale."""
+    return Path(os.fsdecode(text.replace("\\", "/").encode()))
+
+
+def name_as_text(name: str) -> str:
+    """A file's name without the escapes that Python leaves for bytes outside the locale."""
+    return name.encode(errors="surrogateescape").decode(errors="backslashreplace")
 
 
 def check_file(path: Path, max_bytes: int | None = None) -> None:

@@ -9,7 +9,13 @@ from pathlib import Path
 
 from natsort import natsort_keygen, natsorted, ns
 
-from fastconvlstm.data.files import DataError, DataWarning, name_skipped, visible_entries
+from fastconvlstm.data.files import (
+    DataError,
+    DataWarning,
+    name_as_text,
+    name_skipped,
+    visible_entries,
+)
 from fastconvlstm.data.rasters import decode
 
 _FRAME_NAME = re.compile(r"(.+)\.(bmp|gif|jpe?g|npy|p[gnp]m|png|tiff?|webp)(\.gz)?", re.IGNORECASE)
@@ -88,7 +94,9 @@ def sequence_files(folder: Path) -> list[Path]:
 
 def natural_entries(folder: Path) -> list[Path]:
     """Lists a folder with 2 before 10."""
-    return natsorted(visible_entries(folder), lambda entry: entry.name, alg=ns.IGNORECASE)
+    return natsorted(
+        visible_entries(folder), lambda entry: name_as_text(entry.name), alg=ns.IGNORECASE
+    )
 
 
 def _stems(folder: Path) -> dict[Path, str]:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from fastconvlstm.data.clip_folders import clip_paths
 from fastconvlstm.data.clips import VIDEO_SUFFIX, WHOLE, Clip
-from fastconvlstm.data.files import DataError, name_skipped, visible_entries
+from fastconvlstm.data.files import DataError, name_skipped, path_from_text, visible_entries
 
 _GAP = r"[\s,;]+"
 _VIDEO_LINE = re.compile(
@@ -72,7 +72,7 @@ def _parse_line(line: str) -> Clip | None:
     match = _VIDEO_LINE.fullmatch(line) or _FOLDER_LINE.fullmatch(line)
     if not match:
         return None
-    path, count = Path(match["path"].replace("\\", "/")), match.groupdict().get("frames")
+    path, count = path_from_text(match["path"]), match.groupdict().get("frames")
     # Any further number is a second label or an offset, and a list does not say which.
     if match.re is _FOLDER_LINE and re.search(rf"(\s\d+|{VIDEO_SUFFIX}(\s.*)?)$", path.name, re.I):
         return None
