@@ -100,12 +100,10 @@ class EventModel(nn.Module):
     def decode(self, windows: Tensor) -> Tensor:
         """The best tuple for each window, (B, 5). A window with NaN gets -1 in every slot."""
         scores = self(windows)
-        best = scores.argmax(-1) if self.crf is None else self.crf.decode(scores)
         if self.config["only_valid"]:
-            # The tree's edges cannot express every rule, so max-product may break one.
-            invalid = ~event_tuples.is_valid(best)
-            if invalid.any():
-                best[invalid] = self._best_valid(scores[invalid])
+            best = self._best_valid(scores)
+        else:
+            best = scores.argmax(-1) if self.crf is None else self.crf.decode(scores)
         return best.masked_fill_(scores.isnan().any((1, 2))[:, None], -1)
 
     def slot_parameters(self) -> list[list[nn.Parameter]]:
@@ -146,10 +144,13 @@ class EventModel(nn.Module):
             yield conv_lstm(maps, *weights, return_sequences=False)[0].T
 
     def _best_valid(self, scores: Tensor) -> Tensor:
-        candidates = self.valid_tuples
-        totals = scores[:, torch.arange(len(SLOT_SIZES)), candidates].sum(-1)
+        """Scores every valid tuple, since the tree's edges cannot express all the rules."""
+        candidates, (_, slots, size) = self.valid_tuples, scores.shape
+        by_label = scores.flatten(1).T.contiguous()
+        rows = candidates + size * torch.arange(slots, device=scores.device)
+        totals = F.embedding(rows, by_label).sum(1)
         if self.crf is not None:
             # With zero emissions, the likelihood is the CRF's part of the score, less a constant.
-            no_emissions = scores.new_zeros(len(candidates), *scores.shape[1:])
-            totals = totals - self.crf(no_emissions, candidates, reduction="none")
-        return candidates[totals.argmax(1)]
+            no_emissions = scores.new_zeros(len(candidates), slots, size)
+            totals = totals - self.crf(no_emissions, candidates, reduction="none")[:, None]
+        return candidates[totals.max(0).indices]
