@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from bench.convlstm.case import TRAINING
+from bench.layouts import put_channels_last
 from bench.models.interactions import CLASSES, TOLERANCE, PlainInteractions
 from bench.registry import Call, Settings, Suite, Workload
 from bench.report import OURS, Result
@@ -34,6 +35,9 @@ def build(step: str, batch: int, device: str) -> Call:
     pair_convolution = model.get_submodule("head.pair_convolution")
     checked = [next(model.backbone.parameters()), *pair_convolution.parameters()]
 
+    if step == "as drawn":  # A peer so far behind is timed once, which should not be a cold call.
+        forward(frames).sum().backward()
+
     def train() -> Sequence[Tensor]:
         optimizer.zero_grad()
         scores = forward(frames)
@@ -45,15 +49,20 @@ def build(step: str, batch: int, device: str) -> Call:
 
 
 def plain_forward(model: InteractionModel, step: str) -> Callable[[Tensor], Tensor]:
+    """In the layouts that PyTorch is fastest in: the backbone channels-last, and the head not."""
     plain = PlainInteractions(model)
+    put_channels_last(model.backbone)
+
+    def features(frames: Tensor) -> Tensor:
+        return model.features(frames).contiguous()
 
     def as_drawn(frames: Tensor) -> Tensor:
         images = torch.stack([frames[:, :-1], frames[:, 1:]], dim=2).flatten(0, 1)
-        joined = plain.head.pair_convolution(model.features(images).transpose(1, 2))
+        joined = plain.head.pair_convolution(features(images).transpose(1, 2))
         return plain.from_pairs(joined.squeeze(2).unflatten(0, (len(frames), -1)).unbind(1))
 
     def shared(frames: Tensor) -> Tensor:
-        return plain.from_features(model.features(frames))
+        return plain.from_features(features(frames))
 
     return as_drawn if step == "as drawn" else shared
 
