@@ -2,11 +2,10 @@
 
 from torch import Tensor
 
-from fastconvlstm.functional.geometry import PerAxis, resolve_geometry
-from fastconvlstm.functional.layer import Settings
-from fastconvlstm.functional.recurrent import count_map_axes, run_sequence, run_step
+from fastconvlstm.functional.geometry import PerAxis
+from fastconvlstm.functional.recurrent import resolve_settings, run_sequence, run_step
 from fastconvlstm.functional.sequences import Lengths
-from fastconvlstm.ops.rnn.cells import GRU, GRU_RESET_AFTER
+from fastconvlstm.ops.rnn.cells import GRU, GRU_RESET_AFTER, Cell
 
 
 def conv_gru(
@@ -57,17 +56,16 @@ def conv_gru(
         >>> output.shape
         torch.Size([10, 2, 8, 16, 16])
     """
-    settings = Settings(
-        cell=_choose_cell(reset_after, bias_hn),
-        gate_order=gate_order,
-        activation=activation,
-        gate_activation=gate_activation,
-        padding_mode=padding_mode,
-        geometry=resolve_geometry(stride, padding, dilation, count_map_axes(weight_hh, GRU)),
-        reverse=bool(reverse),
-        return_sequences=bool(return_sequences),
-        batch_major=bool(batch_first),
-        recompute=bool(recompute),
+    settings = resolve_settings(
+        _choose_cell(reset_after, bias_hn),
+        weight_hh,
+        (stride, padding, dilation, padding_mode),
+        (activation, gate_activation),
+        gate_order,
+        reverse=reverse,
+        return_sequences=return_sequences,
+        batch_major=batch_first,
+        recompute=recompute,
     )
     weights = weight_ih, weight_hh, bias, bias_hn
     return run_sequence(input, weights, hx, settings, lengths, mask, steps)
@@ -97,20 +95,15 @@ def conv_gru_cell(
         >>> conv_gru_cell(torch.randn(2, 3, 16, 16), weight_ih, weight_hh).shape
         torch.Size([2, 8, 16, 16])
     """
-    settings = Settings(
-        cell=_choose_cell(reset_after, bias_hn),
-        gate_order=gate_order,
-        activation=activation,
-        gate_activation=gate_activation,
-        padding_mode=padding_mode,
-        geometry=resolve_geometry(stride, padding, dilation, count_map_axes(weight_hh, GRU)),
-    )
+    geometry, activations = (stride, padding, dilation, padding_mode), (activation, gate_activation)
+    cell = _choose_cell(reset_after, bias_hn)
+    settings = resolve_settings(cell, weight_hh, geometry, activations, gate_order)
     return run_step(input, (weight_ih, weight_hh, bias, bias_hn), hx, settings)
 
 
-def _choose_cell(reset_after: bool, bias_hn: Tensor | None) -> str:
+def _choose_cell(reset_after: bool, bias_hn: Tensor | None) -> Cell:
     if reset_after:
-        return GRU_RESET_AFTER.name
+        return GRU_RESET_AFTER
     if bias_hn is not None:
         raise ValueError("bias_hn: expected None, since reset_after is False, got a value")
-    return GRU.name
+    return GRU

@@ -2,9 +2,8 @@
 
 from torch import Tensor
 
-from fastconvlstm.functional.geometry import PerAxis, resolve_geometry
-from fastconvlstm.functional.layer import Settings
-from fastconvlstm.functional.recurrent import count_map_axes, run_sequence, run_step
+from fastconvlstm.functional.geometry import PerAxis
+from fastconvlstm.functional.recurrent import resolve_settings, run_sequence, run_step
 from fastconvlstm.functional.sequences import Lengths
 from fastconvlstm.ops.rnn.cells import LSTM
 
@@ -58,17 +57,16 @@ def conv_lstm(
         >>> output.shape
         torch.Size([10, 2, 8, 16, 16])
     """
-    settings = Settings(
-        cell=LSTM.name,
-        gate_order=gate_order,
-        activation=activation,
-        gate_activation=gate_activation,
-        padding_mode=padding_mode,
-        geometry=resolve_geometry(stride, padding, dilation, count_map_axes(weight_hh, LSTM)),
-        reverse=bool(reverse),
-        return_sequences=bool(return_sequences),
-        batch_major=bool(batch_first),
-        recompute=bool(recompute),
+    settings = resolve_settings(
+        LSTM,
+        weight_hh,
+        (stride, padding, dilation, padding_mode),
+        (activation, gate_activation),
+        gate_order,
+        reverse=reverse,
+        return_sequences=return_sequences,
+        batch_major=batch_first,
+        recompute=recompute,
     )
     weights = weight_ih, weight_hh, bias, peephole
     return run_sequence(input, weights, hx, settings, lengths, mask, steps)
@@ -98,12 +96,6 @@ def conv_lstm_cell(
         >>> h.shape
         torch.Size([2, 8, 16, 16])
     """
-    settings = Settings(
-        cell=LSTM.name,
-        gate_order=gate_order,
-        activation=activation,
-        gate_activation=gate_activation,
-        padding_mode=padding_mode,
-        geometry=resolve_geometry(stride, padding, dilation, count_map_axes(weight_hh, LSTM)),
-    )
+    geometry, activations = (stride, padding, dilation, padding_mode), (activation, gate_activation)
+    settings = resolve_settings(LSTM, weight_hh, geometry, activations, gate_order)
     return run_step(input, (weight_ih, weight_hh, bias, peephole), hx, settings)

@@ -33,9 +33,7 @@ class Settings(NamedTuple):
     return_sequences: bool = False
     batch_major: bool = False
     recompute: bool = False
-    keeps_state_wide: bool = (
-        False  # The last state is not rounded, since a call carries on from it.
-    )
+    keeps_state_wide: bool = False  # The last state is not rounded, as a call carries on from it.
 
 
 _PASSED_ON = tuple(name for name in Settings._fields if name in Options._fields)

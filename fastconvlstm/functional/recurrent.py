@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
+from fastconvlstm.functional.geometry import resolve_geometry
 from fastconvlstm.functional.layer import Settings, run_layer
 from fastconvlstm.functional.sequences import (
     Lengths,
@@ -20,10 +21,25 @@ from fastconvlstm.ops.rnn.problem import Operands
 Weights = tuple[Tensor | None, Tensor, Tensor | None, Tensor | None]
 
 
-def count_map_axes(weight_hh: Tensor, cell: Cell) -> int:
+def resolve_settings(
+    cell: Cell,
+    weight_hh: Tensor,
+    geometry: tuple[Any, Any, Any, str],
+    activations: tuple[str, str],
+    gate_order: str,
+    **flags: bool,
+) -> Settings:
+    """Those of a function's arguments.
+
+    `geometry` is the stride, the padding, the dilation and the padding mode. `activations` ends
+    with the gates'. `flags` are fields of `Settings`.
+    """
     if not isinstance(weight_hh, Tensor) or not 3 <= weight_hh.dim() <= 5:
         check_weight_hh(weight_hh, cell)
-    return weight_hh.dim() - 2
+    stride, padding, dilation, padding_mode = geometry
+    resolved = resolve_geometry(stride, padding, dilation, weight_hh.dim() - 2)
+    flags = {name: bool(flag) for name, flag in flags.items()}
+    return Settings(cell.name, gate_order, *activations, padding_mode, resolved, **flags)
 
 
 def to_operands(

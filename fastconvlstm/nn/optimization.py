@@ -14,7 +14,6 @@ from torch.nn.utils.parametrize import is_parametrized, type_before_parametrizat
 
 from fastconvlstm.nn.conv import Conv1d, Conv2d, Conv3d
 from fastconvlstm.ops.conv.reference import FEW_CHANNELS
-from fastconvlstm.ops.deferral import deferring
 from fastconvlstm.ops.routes import Route, record
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -47,9 +46,6 @@ def optimize(model: _Model) -> _Model:
     for module in model.modules():
         if isinstance(module, (*_REPLACEMENTS, *_TRANSPOSED)):
             record(_replace(module))
-    # A graph module rewrites its own class, which must therefore stay.
-    if not isinstance(model, (_DefersGradients, torch.fx.GraphModule, *_REPLACEMENTS)):
-        _change_class(model, _extend(type_before_parametrizations(model), _DefersGradients))
     return model
 
 
@@ -90,19 +86,12 @@ def _change_class(module: nn.Module, kind: type) -> None:
     object.__setattr__(module, "__class__", kind)  # A wrapper may pass its attributes on.
 
 
-class _DefersGradients:
-    """Not a pair of hooks, since those would leave the scope open after Ctrl-C."""
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not torch.is_grad_enabled() or torch.compiler.is_compiling():
-            return super().__call__(*args, **kwargs)  # type: ignore[misc]
-        with deferring():
-            return super().__call__(*args, **kwargs)  # type: ignore[misc]
-
-
 @functools.lru_cache(maxsize=1024)
 def _extend(kind: type, addition: type) -> type:
-    """A subclass of both, which goes by the name of `kind` and can be pickled."""
+    """A subclass of both, which goes by the name of `kind` and can be pickled.
+
+    `addition` goes behind the user's class, where `super()` in that class finds it.
+    """
 
     def reduce(self: Any, protocol: int) -> Any:
         original: Any = kind.__reduce_ex__
@@ -111,12 +100,10 @@ def _extend(kind: type, addition: type) -> type:
             create, arguments = _new_extended, (kind, addition)
         return (create, arguments, *state)
 
-    # A convolution goes behind the user's class, where `super()` in that class finds it.
-    bases = (addition, kind) if addition is _DefersGradients else (kind, addition)
     names = {name: getattr(kind, name) for name in ("__module__", "__qualname__", "__doc__")}
-    return type(kind.__name__, bases, names | {"__reduce_ex__": reduce})
+    return type(kind.__name__, (kind, addition), names | {"__reduce_ex__": reduce})
 
 
 def _new_extended(kind: type, addition: type) -> Any:
-    """Pickles refer to this function and to `_DefersGradients` by name."""
+    """Pickles refer to this function by name."""
     return object.__new__(_extend(kind, addition))

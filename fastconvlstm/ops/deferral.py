@@ -7,18 +7,22 @@ takes longer than the product does.
 So one autograd node, `_WeightGradients`, takes the weights and gives out *tickets*. A step takes a
 ticket as a further input, and its backward pass returns its factors as the ticket's gradient. The
 node joins those along the batch, and takes one product. Autograd itself carries the factors, so
-partial, repeated and failed backward passes leave nothing behind.
+partial, repeated and failed backward passes leave nothing behind. The weights' values play no part,
+so nothing can go stale, and no scope is needed.
 """
 
-import contextlib
 import math
 import threading
-from collections.abc import Callable, Iterator, Sequence
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import Parameter
+
+from fastconvlstm.ops.torch_internals import run_when_ready
 
 Shape = tuple[int, ...]
 
@@ -33,99 +37,104 @@ class Deferral(NamedTuple):
     """How an op defers the gradients of its weights, which must be in float32 on the CPU.
 
     Attributes:
-        describe: ``(operands, options)`` gives the weights' positions among the operands, and the
-            shape of each factor, with the batch first. No positions mean that nothing is deferred.
+        positions: ``(operands, options)`` gives those of the weights among the operands, or none.
+        factor_shapes: ``(operands, options)`` gives each factor's, with the batch first.
         backward: Like the op's own, where those gradients are not wanted. It returns the factors.
         multiply: ``(options, factors, gradients)`` fills a gradient for each of the weights.
-        expects_reuse: If not, the first call with some weights finds its own gradients.
     """
 
-    describe: Callable[[Any, Any], tuple[tuple[int, ...], tuple[Shape, ...]]]
+    positions: Callable[[Any, Any], tuple[int, ...]]
+    factor_shapes: Callable[[Any, Any], tuple[Shape, ...]]
     backward: Callable[..., Sequence[Tensor]]
     multiply: Callable[[Any, Sequence[Tensor], Sequence[Tensor]], None]
-    expects_reuse: bool
 
 
-class _Product(NamedTuple):
-    deferral: Deferral
-    options: Any
-    factor_shapes: tuple[Shape, ...]
-    has_run: threading.Event
+@dataclass
+class Loop:
+    """Alike calls with the same weights. Only their autograd nodes keep it alive."""
+
+    positions: tuple[int, ...]
+    tickets: list[Tensor] = field(default_factory=list)  # Those not yet taken.
+    taken: int = 0
+    has_ended: bool = False
+
+    def start_backward(self) -> tuple[int, ...]:
+        """Gives the positions whose gradients a step of it should leave to the shared product."""
+        self.has_ended = True
+        return self.positions if self.taken > 1 else ()
 
 
 class _WeightGradients(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, product: _Product, steps: int, *weights: Tensor) -> tuple[Tensor, ...]:
-        ctx.product, ctx.weight_shapes = product, [weight.shape for weight in weights]
+    def forward(ctx: Any, call: Any, steps: int, *weights: Tensor) -> tuple[Tensor, ...]:
+        ctx.multiply, ctx.options, ctx.factor_shapes = call
+        ctx.weight_shapes = [weight.shape for weight in weights]
         ctx.set_materialize_grads(False)
-        size = sum(map(math.prod, product.factor_shapes))
-        return weights[0].new_zeros(()).expand(steps, size).unbind()
+        return weights[0].new_zeros(()).expand(steps, _count_floats(ctx.factor_shapes)).unbind()
 
     @staticmethod
     def backward(ctx: Any, *of_tickets: Tensor | None) -> tuple[Tensor | None, ...]:
-        steps = [factors for factors in of_tickets if factors is not None]
+        steps, shapes = (
+            [factors for factors in of_tickets if factors is not None],
+            ctx.factor_shapes,
+        )
         if not steps:  # They gave the weights' gradients themselves, as for a second derivative.
             return (None,) * (2 + len(ctx.weight_shapes))
-        deferral, options, shapes, has_run = ctx.product
-        has_run.set()
         columns = torch.stack(steps).split(list(map(math.prod, shapes)), 1)
         factors = [
             each.reshape(-1, *shape[1:]) for each, shape in zip(columns, shapes, strict=True)
         ]
         gradients = [steps[0].new_empty(shape) for shape in ctx.weight_shapes]
-        deferral.multiply(options, factors, gradients)
+        ctx.multiply(ctx.options, factors, gradients)
         return (None, None, *gradients)
 
 
 class _Thread(threading.local):
     def __init__(self) -> None:
-        # For each kind of call: its unused tickets, and whether their node has run.
-        self.tickets: dict[object, tuple[list[Tensor], threading.Event]] | None = None
+        self.loops: weakref.WeakValueDictionary[object, Loop] = weakref.WeakValueDictionary()
 
 
 _thread = _Thread()
 
 
-@contextlib.contextmanager
-def deferring() -> Iterator[None]:
-    """A scope whose calls may share one product. It belongs to its thread, and may be nested."""
-    outer = _thread.tickets
-    _thread.tickets = {} if outer is None else outer
-    try:
-        yield
-    finally:
-        _thread.tickets = outer
-
-
-def take_ticket(
+def enter_loop(
     deferral: Deferral | None, operands: Any, options: Any
-) -> tuple[Tensor | None, tuple[int, ...]]:
-    """A ticket, and the positions of the operands whose gradients it stands for, if any."""
-    issued = _thread.tickets
-    if issued is None or deferral is None or options.backend != "cpu":
-        return None, ()
-    positions, shapes = deferral.describe(operands, options)
+) -> tuple[Loop | None, Tensor | None]:
+    """The loop that a call's node must keep, if it may be a step of one, and its ticket.
+
+    A first call gets no ticket, since most weights are used only once.
+    """
+    if deferral is None or options.backend != "cpu":
+        return None, None
+    positions = deferral.positions(operands, options)
     weights = [operands[position] for position in positions]
-    factor_floats, weight_floats = sum(map(math.prod, shapes)), sum(map(torch.numel, weights))
-    if not factor_floats or _COST_PER_FACTOR * factor_floats + _COST_PER_STEP > weight_floats:
-        return None, ()
-    # Other tensors may be made anew for each call, and their nodes would pile up in the scope.
+    # Any other tensor may be made anew for each call, or get a new history under the same name.
     if not all(type(weight) is Parameter and weight.requires_grad for weight in weights):
-        return None, ()
+        return None, None
+    weight_floats = sum(map(torch.numel, weights))
+    if weight_floats <= _COST_PER_STEP:
+        return None, None
+    shapes = deferral.factor_shapes(operands, options)
+    factor_floats = _count_floats(shapes)
+    if not factor_floats or _COST_PER_FACTOR * factor_floats + _COST_PER_STEP > weight_floats:
+        return None, None
 
     key = options, shapes, *((id(weight), weight.data_ptr(), weight.shape) for weight in weights)
-    if key not in issued:
-        issued[key] = [], threading.Event()
-        if not deferral.expects_reuse:
-            return None, ()
-    tickets, has_run = issued[key]
-    # Autograd runs older nodes last. One from an earlier pass would run after FSDP's hooks.
-    if not tickets or has_run.is_set():
-        product = _Product(deferral, options, shapes, threading.Event())
-        steps = min(2 * weight_floats // factor_floats + 1, _MOST_STEPS)
-        tickets = list(_WeightGradients.apply(product, steps, *weights))
-        issued[key] = tickets, product.has_run
-    return tickets.pop(), positions
+    loop = _thread.loops.get(key)
+    if loop is None or loop.has_ended:
+        loop = _thread.loops[key] = Loop(positions)
+        return loop, None
+    if not loop.tickets:
+        steps = min(2 * weight_floats // factor_floats + 2, _MOST_STEPS)
+        tickets = _WeightGradients.apply((deferral.multiply, options, shapes), steps, *weights)
+        run_when_ready(tickets[0].grad_fn)  # FSDP's hooks expect the gradients after the last step.
+        loop = _thread.loops[key] = Loop(positions, list(tickets))
+    loop.taken += 1
+    return loop, loop.tickets.pop()
+
+
+def _count_floats(shapes: Sequence[Shape]) -> int:
+    return sum(map(math.prod, shapes))
 
 
 def join(factors: Sequence[Tensor]) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from torch.profiler import record_function
 
-from fastconvlstm.ops.deferral import join, take_ticket
+from fastconvlstm.ops.deferral import enter_loop, join
 from fastconvlstm.ops.definition import Definition
 from fastconvlstm.ops.direct import may_skip_dispatcher, needs_gradients
 from fastconvlstm.ops.library import TorchOps, contiguous
@@ -58,8 +58,8 @@ class Op:
         slot = None if definition.find_slot is None else definition.find_slot(operands)
         sources = operands[: self._gradient_count]
         if needs_gradients(sources):
-            ticket, deferred = take_ticket(definition.deferral, operands, options)
-            results = self._apply(*sources, ticket, (operands, options, True, slot, deferred))
+            loop, ticket = enter_loop(definition.deferral, operands, options)
+            results = self._apply(*sources, ticket, (operands, options, True, slot, loop))
             return _new_tuple(definition.results, results)
         return self._run_forward(operands, options, None, slot)
 
@@ -72,7 +72,7 @@ class Op:
             return self._run_reference(operands, options)
         sources = operands[: self._gradient_count]
         if needs_gradients(sources):
-            return self._apply(*sources, None, (operands, options, False, None, ()))
+            return self._apply(*sources, None, (operands, options, False, None, None))
         return self._torch_ops.forward(operands, options, False)[0]
 
     def _run_reference(self, operands: Any, options: Any) -> Any:
@@ -108,7 +108,7 @@ class Op:
 
         Its arguments are the differentiable operands, a ticket of `deferral` or None, and the call.
         """
-        operands, options, is_direct, slot, ctx.deferred = arguments[-1]
+        operands, options, is_direct, slot, ctx.loop = arguments[-1]
         if is_direct:
             saved = self.definition.allocate_saved(operands, options)
             results = self._run_forward(operands, options, saved, slot)
@@ -149,7 +149,8 @@ class Op:
         saved = _new_tuple(definition.saved, contiguous(saved_values))
         incoming = _new_tuple(definition.results, grad_results)
         backward: Callable[..., Any] = definition.backward
-        if (deferred := ctx.deferred) and definition.deferral:
+        deferred = () if ctx.loop is None else ctx.loop.start_backward()
+        if deferred and definition.deferral:
             backward = definition.deferral.backward
             wanted = [flag and position not in deferred for position, flag in enumerate(wanted)]
         gradients = definition.allocate_gradients(operands, options, wanted)

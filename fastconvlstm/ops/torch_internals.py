@@ -105,6 +105,11 @@ def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     return getattr(super(torch.autograd.Function, function), "apply", function.apply)
 
 
+def run_when_ready(node: Any) -> None:
+    """Autograd runs the newest of the nodes that are ready. This makes `node` count as that."""
+    node._set_sequence_nr(2**62)
+
+
 def example_of(tensor: Tensor) -> Tensor:
     """A meta tensor like the example that `tensor` is being traced with. It adds no guard."""
 

@@ -12,7 +12,6 @@ from torch import Tensor
 from torch.nn import Parameter
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from fastconvlstm.ops.deferral import deferring
 from fastconvlstm.ops.routes import warn_slow
 from fastconvlstm.ops.torch_internals import base_of, version_of
 
@@ -44,8 +43,6 @@ def cached_weights() -> Any:
 
     The kernels rearrange weights before they use them. A layer does so once for a sequence, but a
     cell or a convolution in a loop does so at every step, unless the loop runs in this scope.
-    On a CPU, steps with large weights and small maps also share one product for the weights'
-    gradients.
 
     An optimiser's step, ``load_state_dict``, and any in-place change that autograd can see are
     noticed. A write through ``weight.data`` or a NumPy view is not: make those outside the scope.
@@ -72,8 +69,7 @@ def _scope() -> Iterator[None]:
         _thread.entries = _open_scopes[threading.get_ident()] = {}
     _thread.depth += 1
     try:
-        with deferring():
-            yield
+        yield
     finally:
         _thread.depth -= 1
         if _thread.depth == 0:

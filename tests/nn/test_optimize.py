@@ -10,7 +10,6 @@ from torch.nn.utils import parametrizations, parametrize, prune
 
 import fastconvlstm
 from fastconvlstm import explain, optimize
-from fastconvlstm.ops import deferral
 from tests.agreement import assert_same, with_gradients
 
 
@@ -151,18 +150,6 @@ def test_a_parametrisation_can_be_removed_and_an_earlier_copy_is_untouched():
     assert_same(module(x), earlier(x))
 
 
-def test_a_call_runs_in_a_scope_that_even_an_interrupt_closes():
-    class Interrupted(nn.Linear):
-        def forward(self):
-            assert deferral._thread.tickets is not None
-            raise KeyboardInterrupt
-
-    model = optimize(Interrupted(1, 1))
-    with pytest.raises(KeyboardInterrupt):
-        model()
-    assert deferral._thread.tickets is None
-
-
 def test_a_model_trains_to_the_same_loss():
     frames, plain = torch.rand(4, 3, 1, 12, 12), Forecaster()
     target, curves = frames.mean(0).roll(1, -1), []
@@ -209,25 +196,6 @@ def test_an_exported_model_needs_only_torch(capture):
         output = captured(x)
     assert routes == []
     assert_same(output, model(x))
-
-
-@pytest.mark.filterwarnings("ignore::FutureWarning")
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-def test_our_cell_in_an_optimized_model_sees_writes_through_data(dtype):
-    class Noisy(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.cell = fastconvlstm.ConvLSTMCell(4, 8, dtype=dtype)
-
-        def forward(self, frames, state=None):
-            for frame in frames:
-                self.cell.weight_hh.data.neg_()
-                state = self.cell(frame, state)
-            return state
-
-    model, frames = Noisy(), torch.randn(4, 1, 4, 12, 12, dtype=dtype)
-    expected = model(frames)
-    assert_same(optimize(model)(frames), expected)
 
 
 def test_a_graph_module_can_still_be_recompiled_and_copied():

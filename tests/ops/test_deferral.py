@@ -49,10 +49,10 @@ def count_products(routes):
 
 
 def assert_as_reference(run):
-    """Gives the routes of `run` inside the scope."""
+    """Gives the routes of `run` on the kernels."""
     with fastconvlstm.backend("reference"):
         expected = run()
-    with fastconvlstm.backend("cpu"), explain() as routes, cached_weights():
+    with fastconvlstm.backend("cpu"), explain() as routes:
         assert_same(run(), expected)
     return routes
 
@@ -148,6 +148,24 @@ def while_training(cell, frames):
     return list(cell.parameters())
 
 
+def in_interleaved_passes(cell, frames):
+    """Each pass must have its gradients before it leaves the cell, as FSDP assumes."""
+    weight, seen = next(cell.parameters()), []
+    losses = []
+    for scale in (1, 2, 3):
+        start = frames * scale
+        start.register_hook(lambda _: seen.append(weight.grad.clone()))
+        losses.append(loss_of(unroll(cell, start[:2])))
+    for loss in losses:
+        loss.backward()
+    return seen
+
+
+def with_cached_weights(cell, frames):
+    with cached_weights():
+        return with_gradients(unroll(cell, frames), frames, cell)
+
+
 def with_a_weight_frozen_halfway(cell, frames):
     early = unroll(cell, frames[:3])
     weight = next(cell.parameters()).requires_grad_(False)
@@ -168,6 +186,8 @@ def with_a_weight_frozen_halfway(cell, frames):
         checkpointed(use_reentrant=True),
         checkpointed(use_reentrant=False),
         while_training,
+        in_interleaved_passes,
+        with_cached_weights,
         with_a_weight_frozen_halfway,
     ],
 )
@@ -177,14 +197,14 @@ def test_autograd_behaves_as_usual(use, make):
     assert_as_reference(lambda: use(copy.deepcopy(cell), frames))
 
 
-@pytest.mark.parametrize(("side", "products"), [(4, 2), (32, 0)])
-def test_only_small_maps_are_deferred_and_nothing_outlives_the_graph(side, products):
+@pytest.mark.parametrize(("steps", "side", "products"), [(3, 4, 2), (2, 4, 0), (3, 32, 0)])
+def test_only_loops_on_small_maps_are_deferred_and_nothing_outlives_them(steps, side, products):
     cell = fastconvlstm.ConvLSTMCell(64, 64)
-    with cached_weights():
-        loss = loss_of(unroll(cell, torch.randn(3, 1, 64, side, side)))
-    with explain() as routes:
-        loss.backward()
-    assert count_products(routes) == products
+    for _ in range(2):
+        loss = loss_of(unroll(cell, torch.randn(steps, 1, 64, side, side)))
+        with explain() as routes:
+            loss.backward()
+        assert count_products(routes) == products
     gc.disable()
     try:
         weight = weakref.ref(cell.weight_hh)

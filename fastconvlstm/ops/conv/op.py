@@ -53,10 +53,13 @@ CONV = Op(
         # Most convolutions run once in a forward pass, and keeping theirs would only cost memory.
         find_slot=lambda operands: weight_slot(operands.weight, expects_reuse=False),
         deferral=Deferral(
-            lambda operands, options: ((1,), (operands[0].shape, options.output_shape(operands))),
-            passes.backward_to_factors,
-            passes.fill_weight_gradient,
-            expects_reuse=False,
+            positions=lambda operands, options: (Operands._fields.index("weight"),),
+            factor_shapes=lambda operands, options: (
+                operands.input.shape,
+                options.output_shape(operands),
+            ),
+            backward=passes.backward_to_factors,
+            multiply=passes.fill_weight_gradient,
         ),
         route_name=lambda operands, options: options.op_name(),
         declines=_declines,

@@ -25,15 +25,19 @@ def _deferred_input(operands: Operands, options: Options) -> Tensor | None:
     return None if operands.weight_ih is None or CELLS[options.cell].kept_apart else operands.input
 
 
-def _describe(operands: Operands, options: Options) -> tuple[tuple[int, ...], tuple[Shape, ...]]:
-    is_plain = options.steps == 1 and operands.mask is None and not options.recompute
-    if not is_plain or options.dtype != torch.float32:
-        return (), ()
+def _positions(operands: Operands, options: Options) -> tuple[int, ...]:
+    is_step = options.steps == 1 and operands.mask is None and not options.recompute
+    if not is_step or options.dtype != torch.float32:
+        return ()
+    has_input = _deferred_input(operands, options) is not None
+    return (_WEIGHT_HH, _WEIGHT_IH) if has_input else (_WEIGHT_HH,)
+
+
+def _factor_shapes(operands: Operands, options: Options) -> tuple[Shape, ...]:
     cell, state = CELLS[options.cell], operands.state_shape(options)
     shapes = (state[0], len(cell.gates) * state[1], *state[2:]), *[state] * len(cell.stages)
-    if (input := _deferred_input(operands, options)) is None:
-        return (_WEIGHT_HH,), shapes
-    return (_WEIGHT_HH, _WEIGHT_IH), (*shapes, input.shape[1:])
+    input = _deferred_input(operands, options)
+    return shapes if input is None else (*shapes, input.shape[1:])
 
 
 def _backward(
@@ -71,4 +75,4 @@ def _multiply(options: Options, factors: Sequence[Tensor], gradients: Sequence[T
         conv.fill_weight_gradient(geometry, (inputs[-1], sums), gradients[1:])
 
 
-DEFERRAL = Deferral(_describe, _backward, _multiply, expects_reuse=True)
+DEFERRAL = Deferral(_positions, _factor_shapes, _backward, _multiply)
