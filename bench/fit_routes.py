@@ -50,7 +50,8 @@ def measure(case: Case, mode: str) -> Timing:
     input = in_layout(torch.empty(case.shape), case.channels_last, axis=1)
     geometry = module.stride, module.padding, module.dilation, module.padding_mode
     operands = Operands(input, module.weight, module.bias)
-    call = operands, resolve_options(*operands, geometry, input.dim() - 2), mode == TRAINING
+    options: Any = resolve_options(*operands, geometry, input.dim() - 2)
+    call = operands, options, mode == TRAINING
     make = partial(build, case, mode, channels_last=case.channels_last)
     contenders = make(), make(fastconvlstm.optimize)
     with fastconvlstm.backend("cpu"):

@@ -38,8 +38,8 @@ def resolve_settings(
         check_weight_hh(weight_hh, cell)
     stride, padding, dilation, padding_mode = geometry
     resolved = resolve_geometry(stride, padding, dilation, weight_hh.dim() - 2)
-    flags = {name: bool(flag) for name, flag in flags.items()}
-    return Settings(cell.name, gate_order, *activations, padding_mode, resolved, **flags)
+    others: dict[str, Any] = {name: bool(flag) for name, flag in flags.items()}
+    return Settings(cell.name, gate_order, *activations, padding_mode, resolved, **others)
 
 
 def to_operands(

@@ -25,9 +25,9 @@ _TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 def optimize(model: _Model) -> _Model:
     """Speeds up a model's convolutions in place.
 
-    Each ``nn.Conv1d``, ``nn.Conv2d`` and ``nn.Conv3d`` becomes ours, which still calls torch
-    wherever that is as fast. Parameters, state-dict keys, hooks and parametrisations are
-    unchanged. Inside :func:`explain`, it reports what it replaced and what it left.
+    Each ``nn.Conv1d``, ``nn.Conv2d`` and ``nn.Conv3d`` that can gain becomes ours, which still
+    calls torch wherever that is as fast. Parameters, state-dict keys, hooks and parametrisations
+    are unchanged. Inside :func:`explain`, it reports what it replaced and what it left.
 
     Args:
         model: Any module that is not scripted.

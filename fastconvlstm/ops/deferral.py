@@ -78,6 +78,9 @@ class _WeightGradients(torch.autograd.Function):
             [factors for factors in of_tickets if factors is not None],
             ctx.factor_shapes,
         )
+        if torch.compiler.is_compiling() and not steps:  # Compiled autograd cannot add None.
+            zeros = (torch.zeros(shape, dtype=torch.float32) for shape in ctx.weight_shapes)
+            return (None, None, *zeros)
         if not steps:  # They gave the weights' gradients themselves, as for a second derivative.
             return (None,) * (2 + len(ctx.weight_shapes))
         columns = torch.stack(steps).split(list(map(math.prod, shapes)), 1)

@@ -35,8 +35,12 @@ class Op:
         self._operand_count = len(definition.operands._fields)
         self._gradient_count = len(definition.gradients._fields)
         self._torch_ops = TorchOps(definition, self._run_composite)
+
+        def backward(ctx: Any, *grad_results: Any) -> Any:  # Compiled autograd refuses a method.
+            return self._backward(ctx, grad_results)
+
         # The class's name is the one that `grad_fn` and anomaly detection show.
-        methods = {"forward": staticmethod(self._record), "backward": staticmethod(self._backward)}
+        methods = {"forward": staticmethod(self._record), "backward": staticmethod(backward)}
         name = definition.name.title().replace("_", "")
         self._apply = bare_apply(type(name, (torch.autograd.Function,), methods))
 
@@ -119,7 +123,7 @@ class Op:
         ctx.set_materialize_grads(False)
         return tuple(results)
 
-    def _backward(self, ctx: Any, *grad_results: Tensor | None) -> tuple[Tensor | None, ...]:
+    def _backward(self, ctx: Any, grad_results: Sequence[Any]) -> tuple[Tensor | None, ...]:
         definition, tensors = self.definition, ctx.saved_tensors
         options, slot, wanted = ctx.options, ctx.slot, ctx.needs_input_grad[:-2]
         if slot is not None and not is_compiling() and not is_graph_retained():

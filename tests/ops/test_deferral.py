@@ -197,6 +197,16 @@ def test_autograd_behaves_as_usual(use, make):
     assert_as_reference(lambda: use(copy.deepcopy(cell), frames))
 
 
+@pytest.mark.usefixtures("at_any_size")
+def test_compiled_autograd():
+    cell, frames = fastconvlstm.ConvLSTMCell(8, 8), torch.randn(3, 1, 8, 3, 3)
+    expected = torch.autograd.grad(loss_of(unroll(cell, frames)), cell.parameters())
+    loss = loss_of(unroll(cell, frames))
+    with torch._dynamo.config.patch(compiled_autograd=True):
+        torch.compile(lambda: loss.backward(), backend="eager")()
+    assert_same([weight.grad for weight in cell.parameters()], expected)
+
+
 @pytest.mark.parametrize(("steps", "side", "products"), [(3, 4, 2), (2, 4, 0), (3, 32, 0)])
 def test_only_loops_on_small_maps_are_deferred_and_nothing_outlives_them(steps, side, products):
     cell = fastconvlstm.ConvLSTMCell(64, 64)
