@@ -109,12 +109,13 @@ def enter_loop(
     """
     if deferral is None or options.backend != "cpu":
         return None, None
-    positions = deferral.positions(operands, options)
-    weights = [operands[position] for position in positions]
-    # Any other tensor may be made anew for each call, or get a new history under the same name.
-    if not all(type(weight) is Parameter and weight.requires_grad for weight in weights):
-        return None, None
-    weight_floats = sum(map(torch.numel, weights))
+    positions, weight_floats = deferral.positions(operands, options), 0
+    for position in positions:
+        weight = operands[position]
+        # Any other tensor may be made anew for each call, or get a new history under the same name.
+        if type(weight) is not Parameter or not weight.requires_grad:
+            return None, None
+        weight_floats += weight.numel()
     if weight_floats <= _COST_PER_STEP:
         return None, None
     shapes = deferral.factor_shapes(operands, options)
@@ -122,6 +123,7 @@ def enter_loop(
     if not factor_floats or _COST_PER_FACTOR * factor_floats + _COST_PER_STEP > weight_floats:
         return None, None
 
+    weights = [operands[position] for position in positions]
     key = options, shapes, *((id(weight), weight.data_ptr(), weight.shape) for weight in weights)
     loop = _thread.loops.get(key)
     if loop is None or loop.has_ended:
