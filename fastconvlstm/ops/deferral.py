@@ -41,12 +41,14 @@ class Deferral(NamedTuple):
         factor_shapes: ``(operands, options)`` gives each factor's, with the batch first.
         backward: Like the op's own, where those gradients are not wanted. It returns the factors.
         multiply: ``(options, factors, gradients)`` fills a gradient for each of the weights.
+        expects_loop: If not, a first call gets no ticket, as its weights are seldom used again.
     """
 
     positions: Callable[[Any, Any], tuple[int, ...]]
     factor_shapes: Callable[[Any, Any], tuple[Shape, ...]]
     backward: Callable[..., Sequence[Tensor]]
     multiply: Callable[[Any, Sequence[Tensor], Sequence[Tensor]], None]
+    expects_loop: bool
 
 
 @dataclass
@@ -83,9 +85,11 @@ class _WeightGradients(torch.autograd.Function):
             return (None, None, *zeros)
         if not steps:  # They gave the weights' gradients themselves, as for a second derivative.
             return (None,) * (2 + len(ctx.weight_shapes))
-        columns = torch.stack(steps).split(list(map(math.prod, shapes)), 1)
+        sizes = list(map(math.prod, shapes))
+        by_factor = zip(*(factors.split_with_sizes(sizes) for factors in steps), strict=True)
         factors = [
-            each.reshape(-1, *shape[1:]) for each, shape in zip(columns, shapes, strict=True)
+            torch.cat(parts).view(-1, *shape[1:])
+            for parts, shape in zip(by_factor, shapes, strict=True)
         ]
         gradients = [steps[0].new_empty(shape) for shape in ctx.weight_shapes]
         ctx.multiply(ctx.options, factors, gradients)
@@ -103,10 +107,7 @@ _thread = _Thread()
 def enter_loop(
     deferral: Deferral | None, operands: Any, options: Any
 ) -> tuple[Loop | None, Tensor | None]:
-    """The loop that a call's node must keep, if it may be a step of one, and its ticket.
-
-    A first call gets no ticket, since most weights are used only once.
-    """
+    """The loop that a call's node must keep, if it may be a step of one, and its ticket."""
     if deferral is None or options.backend != "cpu":
         return None, None
     positions, weight_floats = deferral.positions(operands, options), 0
@@ -128,7 +129,8 @@ def enter_loop(
     loop = _thread.loops.get(key)
     if loop is None or loop.has_ended:
         loop = _thread.loops[key] = Loop(positions)
-        return loop, None
+        if not deferral.expects_loop:
+            return loop, None
     if not loop.tickets:
         steps = min(2 * weight_floats // factor_floats + 2, _MOST_STEPS)
         tickets = _WeightGradients.apply((deferral.multiply, options, shapes), steps, *weights)

@@ -207,7 +207,7 @@ def test_compiled_autograd():
     assert_same([weight.grad for weight in cell.parameters()], expected)
 
 
-@pytest.mark.parametrize(("steps", "side", "products"), [(3, 4, 2), (2, 4, 0), (3, 32, 0)])
+@pytest.mark.parametrize(("steps", "side", "products"), [(3, 4, 2), (1, 4, 0), (3, 32, 0)])
 def test_only_loops_on_small_maps_are_deferred_and_nothing_outlives_them(steps, side, products):
     cell = fastconvlstm.ConvLSTMCell(64, 64)
     for _ in range(2):

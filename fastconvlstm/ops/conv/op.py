@@ -60,6 +60,7 @@ CONV = Op(
             ),
             backward=passes.backward_to_factors,
             multiply=passes.fill_weight_gradient,
+            expects_loop=False,
         ),
         route_name=lambda operands, options: options.op_name(),
         declines=_declines,

@@ -75,4 +75,4 @@ def _multiply(options: Options, factors: Sequence[Tensor], gradients: Sequence[T
         conv.fill_weight_gradient(geometry, (inputs[-1], sums), gradients[1:])
 
 
-DEFERRAL = Deferral(_positions, _factor_shapes, _backward, _multiply)
+DEFERRAL = Deferral(_positions, _factor_shapes, _backward, _multiply, expects_loop=True)
