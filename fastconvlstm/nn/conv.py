@@ -25,7 +25,8 @@ def pads_as_stated(module: Any) -> bool:
 class _OnKernels:
     """Replaces the methods through which torch's modules, and their subclasses, convolve."""
 
-    _left_to_torch: frozenset[object] = frozenset()  # Kinds of calls, as `call_kind` gives them.
+    # Kinds of calls, as `call_kind` gives them. TorchScript would refuse an annotation.
+    _left_to_torch = frozenset[object]()
 
     def forward(self: Any, input: Tensor) -> Tensor:
         # A module's attributes are slow. Avoiding them repays what choosing a route costs.

@@ -62,7 +62,7 @@ def try_kernels(
     if isinstance(plan, str):
         if is_explaining():
             record(Route(f"conv{axes}d", "forward", "torch", "torch's convolution", None, plan))
-        if axes != 2 or not crashes_torch(weight, geometry[0]):
+        if axes != 2 or not crashes_torch(input, weight, geometry[0]):
             return plan
         stride = _per_axis("stride", geometry[0], axes)
         margins = resolve_margins((1, 1), geometry)

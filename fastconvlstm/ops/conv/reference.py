@@ -24,15 +24,18 @@ def pad(frames: Tensor, margins: Margins, padding_mode: str) -> Tensor:
     return F.pad(frames, last_axis_first, "constant" if padding_mode == "zeros" else padding_mode)
 
 
-def crashes_torch(weight: Any, stride: Any) -> bool:
+def crashes_torch(frames: Any, weight: Any, stride: Any) -> bool:
     """Whether torch may write out of bounds as it finds this weight's gradient.
 
     oneDNN does so for a strided 1x1 kernel on channels-last input with fewer channels than a vector
     holds: https://github.com/uxlfoundation/oneDNN/issues/6035.
     """
-    if stride in (1, (1, 1)) or not isinstance(weight, Tensor) or torch.jit.is_tracing():
+    if stride in (1, (1, 1)) or torch.jit.is_tracing():
         return False
-    return weight.is_cpu and weight.shape[2:] == (1, 1) and weight.shape[1] < FEW_CHANNELS
+    if not (isinstance(frames, Tensor) and isinstance(weight, Tensor)):
+        return False
+    is_narrow = weight.shape[2:] == (1, 1) and weight.shape[1] < FEW_CHANNELS
+    return is_narrow and frames.is_cpu and frames.layout == torch.strided
 
 
 def convolve(
@@ -49,6 +52,6 @@ def convolve(
     padding = [before for before, _ in margins]
     if padding_mode != "zeros" or any(before != after for before, after in margins):
         frames, padding = pad(frames, margins, padding_mode), [0] * len(margins)
-    if not isinstance(stride, int) and not any(padding) and crashes_torch(weight, stride):
+    if not isinstance(stride, int) and not any(padding) and crashes_torch(frames, weight, stride):
         frames, stride = frames[..., :: stride[0], :: stride[1]], 1
     return convolution(frames, weight, bias, stride, padding, dilation, groups)

@@ -1,5 +1,6 @@
 """The convolution functions against torch's, and the choice between the two."""
 
+import pickle
 import random
 
 import pytest
@@ -146,6 +147,14 @@ def test_a_module_that_left_one_call_to_torch_still_chooses_for_others(monkeypat
         module(large)
     module(large)
     assert len(calls) == 3
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
+def test_a_module_that_remembers_its_choices_can_be_scripted_and_pickled():
+    module, x = fastconvlstm.Conv2d(2, 2, 1), torch.randn(1, 2, 5, 5)
+    expected = module(x)
+    for other in (torch.jit.script(module), pickle.loads(pickle.dumps(module))):
+        assert_same(other(x), expected)
 
 
 def under(scope):
