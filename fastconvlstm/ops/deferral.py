@@ -76,20 +76,17 @@ class _WeightGradients(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *of_tickets: Tensor | None) -> tuple[Tensor | None, ...]:
-        steps, shapes = (
-            [factors for factors in of_tickets if factors is not None],
-            ctx.factor_shapes,
-        )
+        steps = [factors for factors in of_tickets if factors is not None]
         if torch.compiler.is_compiling() and not steps:  # Compiled autograd cannot add None.
             zeros = (torch.zeros(shape, dtype=torch.float32) for shape in ctx.weight_shapes)
             return (None, None, *zeros)
         if not steps:  # They gave the weights' gradients themselves, as for a second derivative.
             return (None,) * (2 + len(ctx.weight_shapes))
-        sizes = list(map(math.prod, shapes))
+        sizes = list(map(math.prod, ctx.factor_shapes))
         by_factor = zip(*(factors.split_with_sizes(sizes) for factors in steps), strict=True)
         factors = [
             torch.cat(parts).view(-1, *shape[1:])
-            for parts, shape in zip(by_factor, shapes, strict=True)
+            for parts, shape in zip(by_factor, ctx.factor_shapes, strict=True)
         ]
         gradients = [steps[0].new_empty(shape) for shape in ctx.weight_shapes]
         ctx.multiply(ctx.options, factors, gradients)

@@ -8,6 +8,7 @@ import weakref
 import pytest
 import torch
 from torch import nn
+from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 import fastconvlstm
@@ -40,7 +41,7 @@ def unroll(step, frames, state=None):
 
 
 def loss_of(state):
-    return (state[0] if isinstance(state, tuple) else state).square().sum()
+    return tree_leaves(state)[0].square().sum()
 
 
 def count_products(routes):
@@ -92,6 +93,31 @@ def test_gates_in_another_order(gate_order):
     assert count_products(assert_as_reference(lambda: with_gradients(unroll(step, frames), cell)))
 
 
+@pytest.mark.parametrize("make", [fastconvlstm.ConvLSTMCell, fastconvlstm.ConvGRUCell])
+@pytest.mark.parametrize("hardness", ["offset", "outlier", "one weighted pixel", "silent channel"])
+def test_the_shared_product_is_accurate_on_hard_values(hardness, make):
+    cell, frames, weights = make(96, 96), torch.randn(6, 1, 96, 9, 9), torch.randn(1, 96, 9, 9)
+    if hardness == "offset":
+        frames += 5
+    elif hardness == "outlier":
+        frames[2, 0, 0, 4, 4] = 300
+    elif hardness == "one weighted pixel":
+        weights[..., 0, 0] *= 1e5
+    else:
+        frames[:, :, 0] = 0
+
+    def gradients(cell, frames):
+        hidden = tree_leaves(unroll(cell, frames))[0]
+        return torch.autograd.grad((hidden * weights).sum(), cell.parameters())
+
+    with explain() as routes:
+        found = gradients(cell, frames)
+    assert count_products(routes) > 0
+    expected = gradients(cell.double(), frames.double())
+    assert_same(found, expected)
+    assert not found[0][expected[0] == 0].any()
+
+
 def for_the_input_and_then_the_weights(cell, frames):
     loss = loss_of(unroll(cell, frames))
     first = torch.autograd.grad(loss, frames, retain_graph=True)
@@ -122,7 +148,7 @@ def with_a_hook(cell, frames):
 def after_a_failed_pass(cell, frames):
     early = unroll(cell, frames[:3])
     loss = loss_of(unroll(cell, frames[3:], early))
-    handle = (early[0] if isinstance(early, tuple) else early).register_hook(lambda _: 1 / 0)
+    handle = tree_leaves(early)[0].register_hook(lambda _: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         loss.backward(retain_graph=True)
     handle.remove()
