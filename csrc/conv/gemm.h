@@ -21,9 +21,10 @@ struct Gemm {
   Index left_stride;  // Between its rows, or between its columns if it is stored transposed.
   const float* right;
   Index right_stride;  // It must be kPanelFloats unless `left` is transposed.
-  float* sums;         // Its rows are kPanelFloats apart.
+  float* sums;
   Index rows, depth, vectors;
   bool accumulate;
+  Index sums_stride = kPanelFloats;  // Between its rows.
 };
 
 // Between the operands of successive points.

@@ -22,12 +22,13 @@ FCL_INLINE void micro_kernel(const Piece& piece, Index first_row, Index first_ve
   const Index row_step = Transposed ? 1 : piece.left_stride;
   const Index depth_step = Transposed ? piece.left_stride : 1;
   const Index right_step = Transposed ? piece.right_stride : kPanelFloats;
+  const Index sums_step = piece.sums_stride;
   const float* left = piece.left + first_row * row_step;
   const float* right = piece.right + first_vector * kLanes;
-  float* destination = piece.sums + first_row * kPanelFloats + first_vector * kLanes;
+  float* destination = piece.sums + first_row * sums_step + first_vector * kLanes;
   unroll<Rows>([&](auto row) FCL_LAMBDA {
     prefetch<Cache::kL1, ceil_div(Vectors * kLanes, 16)>(
-        address_of(destination, row * kPanelFloats));
+        address_of(destination, row * sums_step));
   });
   Floats sums[Rows][Vectors] = {};
   const auto multiply_add = [&](auto) FCL_LAMBDA {
@@ -59,7 +60,7 @@ FCL_INLINE void micro_kernel(const Piece& piece, Index first_row, Index first_ve
   const auto for_each_sum = [&](const auto& body) FCL_LAMBDA {
     unroll<Rows * Vectors>([&](auto index) FCL_LAMBDA {
       const int row = index / Vectors, vector = index % Vectors;
-      body(destination + row * kPanelFloats + vector * kLanes, sums[row][vector]);
+      body(destination + row * sums_step + vector * kLanes, sums[row][vector]);
     });
   };
   if (piece.accumulate) {

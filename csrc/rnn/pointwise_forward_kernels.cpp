@@ -109,9 +109,11 @@ void run(const ForwardStage& step, const conv::Sums& sums) {
   for (Index block = sums.rows.begin / Here::kGates; block < sums.rows.end / Here::kGates;
        ++block) {
     Here at(step, sums, block);
+    Lookahead next = sums.next;
     for (const conv::Site* site = first; site < end; ++site) {
       at.move_to(*site);
       at.prefetch_later();
+      next.fetch<Cache::kL1, 2 * conv::kPanelLines>();
       Cell::template forward<Stage>(at, with);
     }
     // In a loop of its own, the carry's activation does not wait for the gates' long latencies.

@@ -38,7 +38,7 @@ class BackwardData {
         const bool is_alone = plan_.threads == 1;
         float* const patch =
             is_alone ? patches_ : patch_of(rows.first.owner, panel, rows.first.index + row);
-        to_patch_({scratch.sums + row * kPanelFloats, engine_.sums_stride}, {patch, kPanelFloats},
+        to_patch_({scratch.sums + row * engine_.sums_stride, kPanelFloats}, {patch, kPanelFloats},
                   weights_.columns_of(panel).size(), scratch.transform);
         if (is_alone) add_patch(rows.tiles[row], patch, panel, gradients, kOwnsAll);
       }

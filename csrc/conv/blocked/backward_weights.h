@@ -88,6 +88,9 @@ class BackwardWeights {
     Index rows_with[kSources];  // After these, a source's rows are all zeros.
   };
 
+  // Of the sums. The direct algorithm has a row for each tap of each channel.
+  Index row_stride() const { return plan_.is_direct ? kPanelFloats : engine_.sums_stride; }
+
   void take_in_history() {
     const Index first_chunk = blocks.begin / patches.chunk_blocks;
     const Index chunks =
@@ -122,19 +125,17 @@ class BackwardWeights {
     if (tiles > 0) {
       gemm_transposed({patches.at({team, 0}, some.begin), patches.row_stride,
                        grad_outputs.at({team, 0}, output_rows.begin), grad_outputs.row_stride,
-                       scratch.sums, sum_rows, tiles, output_rows.size(), false},
-                      {patches.point_stride, grad_outputs.point_stride, engine_.sums_stride},
+                       scratch.sums, sum_rows, tiles, output_rows.size(), false, row_stride()},
+                      {patches.point_stride, grad_outputs.point_stride, kPanelFloats},
                       engine_.gemm_points);
     } else if (target.has_sums) {
       return;
-    }
-    for (Index point = 0; tiles == 0 && point < engine_.gemm_points; ++point) {
-      __builtin_memset(scratch.sums + point * engine_.sums_stride, 0,
-                       sum_rows * kPanelFloats * sizeof(float));
+    } else {
+      __builtin_memset(scratch.sums, 0, sum_rows * row_stride() * sizeof(float));
     }
     for (Index block = some.begin; block < some.end; ++block) {
       const float* const sums =
-          scratch.sums + (block - some.begin) * patches.block_floats * kPanelFloats;
+          scratch.sums + (block - some.begin) * patches.block_floats * row_stride();
       add_taps(target, output_rows, block, sums, scratch);
     }
   }
@@ -146,10 +147,9 @@ class BackwardWeights {
       return weight_square(engine_, target.gradients.weight, row, block);
     };
     const Index inputs = square_of(output_rows.begin).inputs;
-    const Index stride =
-        plan_.is_direct ? engine_.lanes_of(block) * kPanelFloats : engine_.sums_stride;
+    const Index stride = (plan_.is_direct ? engine_.lanes_of(block) : 1) * kPanelFloats;
     for (Index input = 0; input < inputs; ++input) {
-      to_taps_({sums + input * kPanelFloats, stride},
+      to_taps_({sums + input * row_stride(), stride},
                {scratch.elements + input * taps * kPanelFloats, kPanelFloats}, output_rows.size(),
                scratch.transform);
     }

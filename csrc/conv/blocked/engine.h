@@ -50,7 +50,7 @@ class PointMatrices {
 struct Scratch {
   float* elements;   // A patch, a tile's outputs, or the taps of one block.
   float* transform;  // For Transform.
-  float* sums;       // (points, rows, one panel), with points sums_stride apart.
+  float* sums;       // (rows, points, one panel), with rows sums_stride apart.
 };
 
 // Calls body(count), for a count of 1 to kPanelVectors, as a constant expression.
@@ -74,7 +74,7 @@ class Engine {
         output_rows(problem.shape.parts * ceil_div(problem.shape.channels, kLanes)),
         gemm_points(plan.is_direct ? 1 : plan.points),
         folded_taps(plan.points / gemm_points),
-        sums_stride(spread(max<Index>(plan.mc, backward ? kGradientRows : 0) * kPanelFloats)),
+        sums_stride(plan.is_direct && !backward ? kPanelFloats : spread(plan.points * kPanelFloats)),
         last_lanes_(problem.shape.source_channels[blocks > first_blocks] -
                     (blocks - 1 - (blocks > first_blocks ? first_blocks : 0)) * kLanes),
         to_points_(geometry, plan, Domain::kPatch, Direction::kToPoints),
@@ -83,7 +83,7 @@ class Engine {
       scratch_[worker] = {
           allocate<float>(workspace, max(plan.points, kLanes * geometry.taps) * kPanelFloats),
           allocate<float>(workspace, Transform::scratch_floats(plan)),
-          allocate<float>(workspace, (backward ? plan.points : gemm_points) * sums_stride)};
+          allocate<float>(workspace, max<Index>(plan.mc, backward ? kGradientRows : 0) * sums_stride)};
     }
   }
 

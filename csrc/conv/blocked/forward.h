@@ -126,7 +126,7 @@ class Forward {
     const Scratch& scratch = engine.scratch(worker);
     const Range columns = weights_.columns_of(panel);
     float* const outputs = scratch.elements;
-    to_outputs_({scratch.sums + row * kPanelFloats, engine.sums_stride}, {outputs, kPanelFloats},
+    to_outputs_({scratch.sums + row * engine.sums_stride, kPanelFloats}, {outputs, kPanelFloats},
                 columns.size(), scratch.transform);
     for (int source = 0; source < kSources; ++source) {
       if (tile.leaves_out(source))
@@ -144,7 +144,8 @@ class Forward {
     engine.tiling.for_each_output(tile, [&](Index output, Index pixel, const Index*) FCL_LAMBDA {
       sites[count++] = {pixel, output * kPanelFloats};
     });
-    epilogue({tile.slot, columns, sites, count, outputs, kLanes});
+    const Lookahead next{address_of(scratch.sums, (row + 1) * engine.sums_stride), ceil_div(engine.sums_stride * sizeof(float), count)};
+    epilogue({tile.slot, columns, sites, count, outputs, kLanes, next});
   }
 
   const Plan& plan_;

@@ -3,7 +3,31 @@
 namespace fcl::FCL_TARGET::conv {
 namespace {
 
-// Calls body(from, from_step, to, to_step) for each line of vectors along the axis.
+// Walks along one line. Left to itself, the compiler would keep an offset for each value, run out of
+// registers for them, and load each value once for each use.
+template <class T>
+class Cursor {
+ public:
+  FCL_INLINE Cursor(T* first, Index step) : next_(first), step_(step) {}
+
+  FCL_INLINE Floats read() { return load(advance()); }
+  FCL_INLINE void write(Floats value) { store(advance(), value); }
+
+ private:
+  FCL_INLINE T* advance() {
+    T* const here = next_;
+    next_ += step_;
+    asm("" : "+r"(next_));
+    return here;
+  }
+
+  T* next_;
+  const Index step_;
+};
+using Reader = Cursor<const float>;
+using Writer = Cursor<float>;
+
+// Calls body(reader, writer) for each line of vectors along the axis.
 template <class Body>
 FCL_INLINE void for_each_line(const AxisPass pass, Index from_size, Index to_size,
                               const Body& body) {
@@ -14,7 +38,7 @@ FCL_INLINE void for_each_line(const AxisPass pass, Index from_size, Index to_siz
     for (Index inner = 0; inner < pass.inner; ++inner) {
 #pragma GCC unroll 1
       for (Index offset = 0; offset < pass.vectors * kLanes; offset += kLanes) {
-        body(from + offset, from_step, to + offset, to_step);
+        body(Reader(from + offset, from_step), Writer(to + offset, to_step));
       }
       from += pass.from.stride;
       to += pass.to.stride;
@@ -62,21 +86,21 @@ struct MatrixPasses {
 
   static void to_points(const AxisPass& pass) {
     for_each_line(pass, kColumns, kRows,
-                  [](const float* from, Index from_step, float* to, Index to_step) FCL_LAMBDA {
+                  [](Reader from, Writer to) FCL_LAMBDA {
                     Floats values[kColumns];
                     unroll<kColumns>([&](auto column) FCL_LAMBDA {
-                      values[column] = load(from + column * from_step);
+                      values[column] = from.read();
                     });
                     unroll<kPairs>([&](auto pair) FCL_LAMBDA {
                       constexpr int row = 2 * decltype(pair){};
                       const Floats even = weighted_sum<HalfRow<row, 0>>(values);
                       const Floats odd = weighted_sum<HalfRow<row, 1>>(values);
-                      store(to + row * to_step, even + odd);
-                      store(to + (row + 1) * to_step, even - odd);
+                      to.write(even + odd);
+                      to.write(even - odd);
                     });
                     unroll<kRows - 2 * kPairs>([&](auto single) FCL_LAMBDA {
                       constexpr int row = 2 * kPairs + decltype(single){};
-                      store(to + row * to_step, weighted_sum<WholeRow<row>>(values));
+                      to.write(weighted_sum<WholeRow<row>>(values));
                     });
                   });
   }
@@ -84,16 +108,16 @@ struct MatrixPasses {
   static void from_points(const AxisPass& pass) {
     for_each_line(
         pass, kRows, kColumns,
-        [](const float* from, Index from_step, float* to, Index to_step) FCL_LAMBDA {
+        [](Reader from, Writer to) FCL_LAMBDA {
           Floats values[kRows];
-          unroll<kRows>([&](auto row) FCL_LAMBDA { values[row] = load(from + row * from_step); });
+          unroll<kRows>([&](auto row) FCL_LAMBDA { values[row] = from.read(); });
           unroll<kPairs>([&](auto pair) FCL_LAMBDA {
             const Floats first = values[2 * pair], second = values[2 * pair + 1];
             values[2 * pair] = first + second;
             values[2 * pair + 1] = first - second;
           });
           unroll<kColumns>([&](auto column) FCL_LAMBDA {
-            store(to + column * to_step, weighted_sum<FoldedColumn<decltype(column){}>>(values));
+            to.write(weighted_sum<FoldedColumn<decltype(column){}>>(values));
           });
         });
   }
@@ -103,20 +127,20 @@ struct MatrixPasses {
 void repeat_at_points(const AxisPass& pass) {
   const Index points = pass.points;
   for_each_line(pass, 1, points,
-                [points](const float* from, Index, float* to, Index to_step) FCL_LAMBDA {
-                  const Floats value = load(from);
-                  for (Index point = 0; point < points; ++point) store(to + point * to_step, value);
+                [points](Reader from, Writer to) FCL_LAMBDA {
+                  const Floats value = from.read();
+                  for (Index point = 0; point < points; ++point) to.write(value);
                 });
 }
 
 void sum_over_points(const AxisPass& pass) {
   const Index points = pass.points;
   for_each_line(pass, points, 1,
-                [points](const float* from, Index from_step, float* to, Index) FCL_LAMBDA {
-                  Floats sum = load(from);
+                [points](Reader from, Writer to) FCL_LAMBDA {
+                  Floats sum = from.read();
                   for (Index point = 1; point < points; ++point)
-                    sum += load(from + point * from_step);
-                  store(to, sum);
+                    sum += from.read();
+                  to.write(sum);
                 });
 }
 
