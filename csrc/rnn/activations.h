@@ -15,7 +15,8 @@ FCL_INLINE V activate(Activation activation, V x) {
                         FCL_LAMBDA { return min(broadcast(T(1)), max(V{}, x / width + T(0.5))); };
   switch (activation) {
     case Activation::kSigmoid: {
-      const auto [scale, even, odd] = split_exp<-1>(x);
+      // A shut gate is exactly zero, since it may multiply a fill value as large as 1e37.
+      const auto [scale, even, odd] = split_exp<-1, true>(x);
       return (even - odd) / (scale * (even + odd) + (even - odd));
     }
     case Activation::kTanh: {

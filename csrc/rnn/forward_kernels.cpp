@@ -112,7 +112,7 @@ class ForwardShard {
                                : 1;
       largest_sensitivity_ = max(largest_sensitivity_, sensitivity_[slot]);
     }
-    const conv::Tolerance tolerance = budget_.tolerance(sensitivity_);
+    const conv::Tolerance tolerance = budget_.tolerance(sensitivity_, largest_sensitivity_);
     if (projection_ && projection_->begins_span(turn))
       projection_->run(group, turn, tolerance, threads_);
 

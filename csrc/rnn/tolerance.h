@@ -35,8 +35,9 @@ class ErrorBudget {
     max_growth_ = min(kGrowthTimesMemory / memory_of_bias(layer), max_growth_);
   }
 
-  conv::Tolerance tolerance(const float* sensitivity) const {
-    return {kAbsolute, harmless_, kUsualContrast, {gain_[kHidden], gain_[kInput]}, sensitivity};
+  conv::Tolerance tolerance(const float* sensitivity, float largest) const {
+    const float growth = cell_.carries_hidden && largest > kLargeHidden * feedback_ ? 1 : harmless_;
+    return {kAbsolute, growth, kUsualContrast, {gain_[kHidden], gain_[kInput]}, sensitivity};
   }
 
   // What to plan for before any value is seen.
@@ -75,6 +76,8 @@ class ErrorBudget {
   static constexpr float kUsualContrast = 2;
   // The largest root mean squares of h and c in a layer with ordinary weights and a short memory.
   static constexpr float kUsualHidden = 0.4f, kUsualCell = 0.8f;
+  // An h this large multiplies its gates' errors so much that no tile is harmless for large sums.
+  static constexpr float kLargeHidden = 16;
   // The norm of a gate's recurrent weights up to which errors fade. Past it they grow with its
   // fourth power over a few dozen steps.
   static constexpr float kStableNorm = 1.65f;

@@ -26,13 +26,14 @@ constexpr double even_coefficient(int term) {
   return coefficient;
 }
 
-// Splits exp(Factor * x), with the argument clamped to +-kExpLimit. NaN gives NaN terms.
-template <int Factor, class V>
+// Splits exp(Factor * x), with the argument clamped to +-kExpLimit. NaN gives NaN terms. With
+// `Overflows` the clamp is wider by one, where the numerator is zero or infinite.
+template <int Factor, bool Overflows = false, class V>
 FCL_INLINE Exponential<V> split_exp(V x) {
   using T = ScalarOf<V>;
   constexpr bool single = sizeof(T) == 4;
   constexpr int mantissa_bits = single ? 23 : 52;
-  constexpr T limit = kExpLimit<T> / (Factor < 0 ? -Factor : Factor);
+  constexpr T limit = (kExpLimit<T> + Overflows) / (Factor < 0 ? -Factor : Factor);
   // Adding this rounds to an integer and leaves its biased exponent in the low mantissa bits.
   constexpr T rounder = T(3LL << (mantissa_bits - 1)) + (single ? 127 : 1023);
   // Rounding this constant costs no more accuracy than the rounding of x itself has.

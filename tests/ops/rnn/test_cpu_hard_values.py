@@ -55,7 +55,8 @@ def draw_call(seed):
     return operands, options, {"output": incoming}
 
 
-@pytest.mark.parametrize("seed", range(60))
+# The last two draw a GRU whose h is in the hundreds.
+@pytest.mark.parametrize("seed", [*range(60), 1122, 1446])
 def test_hard_values_weights_and_losses(seed, planner):
     planner(pixels_in_lanes=False, span=1 + seed % 2)
     compare(*draw_call(seed))
@@ -84,6 +85,17 @@ def test_fill_values_under_a_masked_loss_leave_the_weights_gradient_alone():
     incoming = torch.randn(2, *operands.state_shape(options))
     incoming[..., :11] = 0
     compare(operands, options, {"output": incoming})
+
+
+@pytest.mark.usefixtures("each_cpu_schedule")
+@pytest.mark.parametrize("cell", ["lstm", "gru", "gru_reset_after"])
+@pytest.mark.parametrize("name", ["input", "h_0"])
+@pytest.mark.parametrize("fill", [1e22, 9.97e36])
+def test_a_gate_that_a_huge_fill_value_shuts_lets_nothing_through(fill, name, cell):
+    case = Case(cell=cell, steps=2, in_channels=3, hidden_channels=8, map_size=(12, 12))
+    operands, options = make_call(case, "cpu")
+    getattr(operands, name).data[..., 0, 5, 5] = fill
+    compare(operands, options, {"output": torch.randn(2, *operands.state_shape(options))})
 
 
 @pytest.mark.parametrize("cell", ["lstm", "gru"])
