@@ -63,7 +63,7 @@ def draw_layers(seed: int, least_work: float, most_work: float) -> Iterator[Laye
 
 
 def candidates(layer: Layer) -> list[Choices]:
-    sizes = [outputs for outputs, taps in native.conv.winograd_sizes if taps == layer.kernel]
+    sizes = [size[0] for size in native.conv.winograd_sizes if size[1:] == (layer.kernel, 1)]
     tiles = [(1, 1, 1), *((1, *pair) for pair in itertools.combinations_with_replacement(sizes, 2))]
     found: list[Choices] = [
         {"tile": tile, "keep_weights": keep} for tile in tiles for keep in (False, True)

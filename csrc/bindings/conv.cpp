@@ -159,7 +159,8 @@ void override_plans(std::array<std::uint8_t, kAxes> tile, std::optional<bool> ke
 
 void bind_planner(py::module_ module) {
   py::list sizes;
-  for (const auto [outputs, taps] : kWinogradSizes) sizes.append(py::make_tuple(outputs, taps));
+  for (const auto [outputs, taps, stride] : kWinogradSizes)
+    sizes.append(py::make_tuple(outputs, taps, stride));
   module.attr("winograd_sizes") = sizes;
   module.def("estimate", estimate, "options"_a, "input_shape"_a, "weight_shape"_a, "threads"_a,
              "backward"_a);

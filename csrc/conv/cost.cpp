@@ -33,7 +33,8 @@ double packing_cycles(const Shape& shape, const Plan& plan, const Gemms& gemms) 
   double terms = axes[kAxes - 1].kernel;
   for (int axis = 0; axis < kAxes - 1; ++axis) {
     terms *=
-        plan.axis[axis].points * (plan.axis[axis].algorithm == kDirect ? 1 : axes[axis].kernel);
+        plan.axis[axis].points *
+        (plan.axis[axis].algorithm == kDirect ? 1 : double(axes[axis].kernel) / axes[axis].stride);
   }
   const double filters = double(gemms.points) * gemms.depth * gemms.vectors / plan.points;
   const double transformed = plan.is_direct ? 0 : plan.points;

@@ -10,8 +10,6 @@ namespace fcl::conv {
 constexpr Index kSumsBytes = 400 << 10;
 constexpr double kSharedCacheBytes = 18 << 20;
 
-inline Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
-
 // The size of the fewest equal parts, each a multiple of `unit` and about `most` at most.
 inline Index even_part(Index total, Index most, Index unit = 1) {
   const Index parts = ceil_div(total, most > unit ? most / unit * unit : unit);

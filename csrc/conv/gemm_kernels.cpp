@@ -27,8 +27,7 @@ FCL_INLINE void micro_kernel(const Piece& piece, Index first_row, Index first_ve
   const float* right = piece.right + first_vector * kLanes;
   float* destination = piece.sums + first_row * sums_step + first_vector * kLanes;
   unroll<Rows>([&](auto row) FCL_LAMBDA {
-    prefetch<Cache::kL1, ceil_div(Vectors * kLanes, 16)>(
-        address_of(destination, row * sums_step));
+    prefetch<Cache::kL1, ceil_div(Vectors * kLanes, 16)>(address_of(destination, row * sums_step));
   });
   Floats sums[Rows][Vectors] = {};
   const auto multiply_add = [&](auto) FCL_LAMBDA {

@@ -45,15 +45,15 @@ struct AxisChoices {
 
 AxisChoices axis_choices(const Axis& axis, Index forced_outputs) {
   AxisChoices choices{{direct_axis(axis)}, 1};
-  if (forced_outputs == 1 || axis.stride != 1) return choices;
+  if (forced_outputs == 1 || (axis.stride > 1 && axis.dilation > 1)) return choices;
   // A dilated convolution is an ordinary one on each of `dilation` interleaved grids.
   const Index length = axis.output / axis.dilation, longer_grids = axis.output % axis.dilation;
   for (int algorithm = 0; algorithm < kWinogradCount; ++algorithm) {
-    const auto [outputs, taps] = kWinogradSizes[algorithm];
-    if (taps != axis.kernel) continue;
+    const auto [outputs, taps, stride] = kWinogradSizes[algorithm];
+    if (taps != axis.kernel || stride != axis.stride) continue;
     const Index tiles = longer_grids * ceil_div(length + 1, outputs) +
                         (axis.dilation - longer_grids) * ceil_div(length, outputs);
-    const AxisPlan plan{algorithm, outputs, outputs + taps - 1, tiles};
+    const AxisPlan plan{algorithm, outputs, kWinogradSizes[algorithm].points(), tiles};
     if (outputs == forced_outputs) return {{choices.plans[0], plan}, 2};
     // A larger tile only helps if it takes fewer of them, and no more points in all.
     const AxisPlan& smaller = choices.plans[choices.count - 1];

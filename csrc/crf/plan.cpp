@@ -25,11 +25,9 @@ constexpr Index kMostChainLabels = 16, kMostChainVectors = 2;
 // On AVX2 the two ways take about the same time at 5 samples of one vector, or 3 of two.
 constexpr Index kMostChainVectorsInBatch = 5;
 
-Index divide_up(Index a, Index b) { return (a + b - 1) / b; }
-
 bool suits_chain_kernels(const Structure& structure, Index lanes) {
   return structure.is_chain && structure.tables == Tables::kShared &&
-         structure.batch * divide_up(structure.label_count, lanes) <= kMostChainVectorsInBatch &&
+         structure.batch * ceil_div(structure.label_count, lanes) <= kMostChainVectorsInBatch &&
          structure.label_count <= std::min(kMostChainLabels, kMostChainVectors * lanes);
 }
 
@@ -38,7 +36,7 @@ bool suits_samples_in_lanes(const Structure& structure, Index lanes, Index value
   const Index batch = structure.batch, labels = structure.label_count;
   return value_bytes == sizeof(float) && !structure.own_trees && !structure.own_types &&
          labels <= kMostLabelsForSamplesInLanes[int(structure.tables)] &&
-         divide_up(batch, lanes) * labels <= batch * divide_up(labels, lanes);
+         ceil_div(batch, lanes) * labels <= batch * ceil_div(labels, lanes);
 }
 
 bool suits_binary_kernels(const Structure& structure, Index lanes) {
@@ -92,8 +90,8 @@ std::optional<Plan> make_plan(const Structure& structure, Choices choices, Index
     plan.tries_binary = choices == Choices::kAll && suits_binary_kernels(structure, lanes);
   }
   const bool samples_in_lanes = plan.algorithm == Algorithm::kSamplesInLanes;
-  const Index row_vectors = samples_in_lanes ? labels : divide_up(labels, lanes);
-  plan.rows = samples_in_lanes ? divide_up(batch, lanes) : batch;
+  const Index row_vectors = samples_in_lanes ? labels : ceil_div(labels, lanes);
+  plan.rows = samples_in_lanes ? ceil_div(batch, lanes) : batch;
   plan.row_size = row_vectors * lanes;
   const double cycles = double(plan.rows) * double(structure.nodes) *
                         double(row_vectors * (labels + kOverheadPerVector)) / 2;
@@ -123,10 +121,10 @@ std::optional<Plan> make_plan(const Structure& structure, Choices choices, Index
   // Without subtrees to share, large tables are worth repeating for fewer edges.
   const Index least_edges = std::min(2 * labels, std::max<Index>(32, labels / 2));
   const Index jobs = most_jobs(structure, plan, threads, least_edges);
-  const Index job_rows = divide_up(plan.rows, jobs);
+  const Index job_rows = ceil_div(plan.rows, jobs);
   const Index most_rows = most_block_rows(structure, plan, lanes, value_bytes);
-  plan.block_rows = divide_up(job_rows, divide_up(job_rows, most_rows));
-  plan.block_count = divide_up(plan.rows, plan.block_rows);
+  plan.block_rows = ceil_div(job_rows, ceil_div(job_rows, most_rows));
+  plan.block_count = ceil_div(plan.rows, plan.block_rows);
   plan.jobs = std::min(jobs, plan.block_count);
   return plan;
 }

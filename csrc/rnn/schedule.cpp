@@ -9,7 +9,6 @@ namespace fcl::rnn {
 namespace {
 
 using conv::Batching;
-using conv::ceil_div;
 
 // For each vector of each gate: its activation, and its share of the state's update and layout.
 constexpr double kGateCycles = 28;

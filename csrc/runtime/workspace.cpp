@@ -28,8 +28,6 @@ constexpr bool kKeepBlock = false;
 constexpr bool kKeepBlock = true;
 #endif
 
-Index round_up(Index size, Index unit) { return (size + unit - 1) / unit * unit; }
-
 #if defined(_WIN32)
 void* allocate_aligned(Index bytes) { return _aligned_malloc(bytes, kCacheLine); }
 void free_block(void* block) { _aligned_free(block); }

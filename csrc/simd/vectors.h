@@ -8,8 +8,6 @@
 
 #include "runtime/view.h"
 
-#define FCL_INLINE inline __attribute__((always_inline))
-
 namespace fcl::FCL_TARGET {
 
 template <class T>
@@ -56,9 +54,6 @@ FCL_INLINE Floats max(Floats a, Floats b) {
   return __builtin_ia32_maxps512_mask(a, b, a, -1, kCurrentRounding);
 }
 #endif
-
-constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
-constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
 
 template <class T>
 FCL_INLINE Vector<T> broadcast(T value) {
@@ -126,6 +121,33 @@ FCL_INLINE void unroll(const Body& body) {
   unroll(body, std::make_integer_sequence<int, Count>{});
 }
 #define FCL_LAMBDA __attribute__((always_inline))
+
+template <int Distance, class V, int... Lanes>
+FCL_INLINE V swap_lanes(V values, std::integer_sequence<int, Lanes...>) {
+  return V{values[Lanes ^ Distance]...};
+}
+
+// Leaves the combination of all lanes in every lane.
+template <int Distance = 1, class V, class Combine>
+FCL_INLINE V across_lanes(V values, Combine combine) {
+  constexpr int lanes = kLanesOf<ScalarOf<V>>;
+  if constexpr (Distance == lanes) {
+    return values;
+  } else {
+    const V others = swap_lanes<Distance>(values, std::make_integer_sequence<int, lanes>{});
+    return across_lanes<2 * Distance>(combine(values, others), combine);
+  }
+}
+
+template <class Mask>
+FCL_INLINE bool any(Mask mask) {
+#if defined(__AVX2__) && FCL_VECTOR_BYTES == 32
+  return __builtin_ia32_movmskps256(Floats(mask)) != 0;
+#else
+  const auto either = [](auto a, auto b) FCL_LAMBDA { return a | b; };
+  return across_lanes(Vector<std::int64_t>(mask), either)[0] != 0;
+#endif
+}
 
 // Lane i of the result is lane Pattern::source(i) of a and b laid end to end.
 template <class Pattern, int... Lanes>

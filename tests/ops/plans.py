@@ -24,10 +24,10 @@ def reports():
         yield found
 
 
-def force_random_plan(draw, kernel_size):
+def force_random_plan(draw, kernel_size, stride=(1, 1, 1)):
     tile = [
-        draw.choice([1, *(outputs for outputs, taps in WINOGRAD_SIZES if taps == size)])
-        for size in (1, 1, *kernel_size)[-3:]
+        draw.choice([1, *(size[0] for size in WINOGRAD_SIZES if size[1:] == axis)])
+        for axis in zip((1, 1, *kernel_size)[-3:], (1, 1, *stride)[-3:], strict=True)
     ]
     native.conv.override_plans(
         tile,

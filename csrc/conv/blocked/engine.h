@@ -74,7 +74,8 @@ class Engine {
         output_rows(problem.shape.parts * ceil_div(problem.shape.channels, kLanes)),
         gemm_points(plan.is_direct ? 1 : plan.points),
         folded_taps(plan.points / gemm_points),
-        sums_stride(plan.is_direct && !backward ? kPanelFloats : spread(plan.points * kPanelFloats)),
+        sums_stride(plan.is_direct && !backward ? kPanelFloats
+                                                : spread(plan.points * kPanelFloats)),
         last_lanes_(problem.shape.source_channels[blocks > first_blocks] -
                     (blocks - 1 - (blocks > first_blocks ? first_blocks : 0)) * kLanes),
         to_points_(geometry, plan, Domain::kPatch, Direction::kToPoints),
@@ -83,7 +84,8 @@ class Engine {
       scratch_[worker] = {
           allocate<float>(workspace, max(plan.points, kLanes * geometry.taps) * kPanelFloats),
           allocate<float>(workspace, Transform::scratch_floats(plan)),
-          allocate<float>(workspace, max<Index>(plan.mc, backward ? kGradientRows : 0) * sums_stride)};
+          allocate<float>(workspace,
+                          max<Index>(plan.mc, backward ? kGradientRows : 0) * sums_stride)};
     }
   }
 

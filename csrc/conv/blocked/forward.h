@@ -144,7 +144,8 @@ class Forward {
     engine.tiling.for_each_output(tile, [&](Index output, Index pixel, const Index*) FCL_LAMBDA {
       sites[count++] = {pixel, output * kPanelFloats};
     });
-    const Lookahead next{address_of(scratch.sums, (row + 1) * engine.sums_stride), ceil_div(engine.sums_stride * sizeof(float), count)};
+    const Lookahead next{address_of(scratch.sums, (row + 1) * engine.sums_stride),
+                         ceil_div(engine.sums_stride * sizeof(float), count)};
     epilogue({tile.slot, columns, sites, count, outputs, kLanes, next});
   }
 

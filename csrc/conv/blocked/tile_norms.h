@@ -12,12 +12,6 @@ using Bits = MaskOf<Floats>;
 FCL_INLINE Floats larger_norm(Floats a, Floats b) { return Floats(max(Bits(a), Bits(b))); }
 FCL_INLINE Floats without_nan(Floats norms) { return norms == norms ? norms : Floats{}; }
 
-FCL_INLINE bool any(Bits mask) {
-  int found = 0;
-  for (int lane = 0; lane < kLanes; ++lane) found |= mask[lane];
-  return found;
-}
-
 class TileNorms {
  public:
   TileNorms(const Engine& engine, Workspace& workspace)

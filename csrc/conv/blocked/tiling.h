@@ -37,9 +37,10 @@ class Tiling {
     for (int axis = kAxes - 1; axis >= 0; pitch *= geometry.axis[axis--].input) {
       cut_axis(axis, pitch, workspace);
     }
-    number_points(axis_[0].outputs, axis_[1].outputs, axis_[2].outputs, output_point_);
-    number_points(geometry.axis[0].kernel, geometry.axis[1].kernel, geometry.axis[2].kernel,
-                  tap_point_);
+    const Axis* const axes = geometry.axis;
+    number_points({axis_[0].outputs, axis_[1].outputs, axis_[2].outputs},
+                  {axes[0].stride, axes[1].stride, axes[2].stride}, output_point_);
+    number_points({axes[0].kernel, axes[1].kernel, axes[2].kernel}, {1, 1, 1}, tap_point_);
   }
 
   const Index outputs;  // Of one tile, on the map or not.
@@ -141,7 +142,7 @@ class Tiling {
       for (Index first = start; first < min(start + grids, axis.output); ++first, ++span) {
         *span = {first, min(plan.outputs, ceil_div(axis.output - first, grids))};
         for (Index point = 0; point < plan.points; ++point, ++source) {
-          const bool is_read = point < span->count + axis.kernel - 1;
+          const bool is_read = point < (span->count - 1) * axis.stride + axis.kernel;
           *source = is_read ? tap_source(axis, first, point, geometry_.padding_mode) : kOutside;
           if (*source != kOutside) *source *= pitch;
         }
@@ -149,10 +150,12 @@ class Tiling {
     }
   }
 
-  void number_points(Index depths, Index heights, Index widths, Index* points) const {
-    for (Index line = 0; line < depths * heights; ++line) {
-      const Index first = (line / heights * axis_[1].points + line % heights) * axis_[2].points;
-      for (Index width = 0; width < widths; ++width) *points++ = first + width;
+  void number_points(const Index (&counts)[kAxes], const Index (&steps)[kAxes],
+                     Index* points) const {
+    for (Index line = 0; line < counts[0] * counts[1]; ++line) {
+      const Index depth = line / counts[1] * steps[0], height = line % counts[1] * steps[1];
+      const Index first = (depth * axis_[1].points + height) * axis_[2].points;
+      for (Index width = 0; width < counts[2]; ++width) *points++ = first + width * steps[2];
     }
   }
 

@@ -68,7 +68,8 @@ class Weights {
                 Index worker) const {
     float* const sums = engine_.scratch(worker).sums;
     if (depth.size() == 0) __builtin_memset(sums, 0, rows * engine_.sums_stride * sizeof(float));
-    const PointStrides strides{left.points == 1 ? 0 : left.point_stride, point_stride_, kPanelFloats};
+    const PointStrides strides{left.points == 1 ? 0 : left.point_stride, point_stride_,
+                               kPanelFloats};
     for (Index block = depth.begin; block < depth.end; block = left.chunk_end(block)) {
       const Range chunk{block, min(left.chunk_end(block), depth.end)};
       float* const right = plan_.keep_weights ? kept(panel, block) : data_ + worker * chunk_floats_;
@@ -80,7 +81,8 @@ class Weights {
                    rows,
                    backward_ ? chunk.size() * kLanes : engine_.depth_of(chunk),
                    columns_of(panel).size(),
-                   block > depth.begin, engine_.sums_stride};
+                   block > depth.begin,
+                   engine_.sums_stride};
       if (!by_lines_) {
         for (Index next = block; !plan_.keep_weights && next < chunk.end; ++next) {
           pack_block(panel, next, right + (next - block) * block_floats_, worker);

@@ -3,8 +3,8 @@
 namespace fcl::FCL_TARGET::conv {
 namespace {
 
-// Walks along one line. Left to itself, the compiler would keep an offset for each value, run out of
-// registers for them, and load each value once for each use.
+// Walks along one line. Left to itself, the compiler would keep an offset for each value, run out
+// of registers for them, and load each value once for each use.
 template <class T>
 class Cursor {
  public:
@@ -68,7 +68,7 @@ struct MatrixPasses {
   template <int Row, int Parity>
   struct HalfRow {
     static constexpr double at(int column) {
-      return column % 2 == Parity ? kMatrix.at[Row][column] : 0;
+      return column / kMatrix.phases % 2 == Parity ? kMatrix.at[Row][column] : 0;
     }
   };
   template <int Row>
@@ -80,68 +80,60 @@ struct MatrixPasses {
   struct FoldedColumn {
     static constexpr double at(int row) {
       if (row >= 2 * kPairs) return kMatrix.at[row][Column];
-      return row % 2 == Column % 2 ? kMatrix.at[row & ~1][Column] : 0;
+      return row % 2 == Column / kMatrix.phases % 2 ? kMatrix.at[row & ~1][Column] : 0;
     }
   };
 
   static void to_points(const AxisPass& pass) {
-    for_each_line(pass, kColumns, kRows,
-                  [](Reader from, Writer to) FCL_LAMBDA {
-                    Floats values[kColumns];
-                    unroll<kColumns>([&](auto column) FCL_LAMBDA {
-                      values[column] = from.read();
-                    });
-                    unroll<kPairs>([&](auto pair) FCL_LAMBDA {
-                      constexpr int row = 2 * decltype(pair){};
-                      const Floats even = weighted_sum<HalfRow<row, 0>>(values);
-                      const Floats odd = weighted_sum<HalfRow<row, 1>>(values);
-                      to.write(even + odd);
-                      to.write(even - odd);
-                    });
-                    unroll<kRows - 2 * kPairs>([&](auto single) FCL_LAMBDA {
-                      constexpr int row = 2 * kPairs + decltype(single){};
-                      to.write(weighted_sum<WholeRow<row>>(values));
-                    });
-                  });
+    for_each_line(pass, kColumns, kRows, [](Reader from, Writer to) FCL_LAMBDA {
+      Floats values[kColumns];
+      unroll<kColumns>([&](auto column) FCL_LAMBDA { values[column] = from.read(); });
+      unroll<kPairs>([&](auto pair) FCL_LAMBDA {
+        constexpr int row = 2 * decltype(pair){};
+        const Floats even = weighted_sum<HalfRow<row, 0>>(values);
+        const Floats odd = weighted_sum<HalfRow<row, 1>>(values);
+        to.write(even + odd);
+        to.write(even - odd);
+      });
+      unroll<kRows - 2 * kPairs>([&](auto single) FCL_LAMBDA {
+        constexpr int row = 2 * kPairs + decltype(single){};
+        to.write(weighted_sum<WholeRow<row>>(values));
+      });
+    });
   }
 
   static void from_points(const AxisPass& pass) {
-    for_each_line(
-        pass, kRows, kColumns,
-        [](Reader from, Writer to) FCL_LAMBDA {
-          Floats values[kRows];
-          unroll<kRows>([&](auto row) FCL_LAMBDA { values[row] = from.read(); });
-          unroll<kPairs>([&](auto pair) FCL_LAMBDA {
-            const Floats first = values[2 * pair], second = values[2 * pair + 1];
-            values[2 * pair] = first + second;
-            values[2 * pair + 1] = first - second;
-          });
-          unroll<kColumns>([&](auto column) FCL_LAMBDA {
-            to.write(weighted_sum<FoldedColumn<decltype(column){}>>(values));
-          });
-        });
+    for_each_line(pass, kRows, kColumns, [](Reader from, Writer to) FCL_LAMBDA {
+      Floats values[kRows];
+      unroll<kRows>([&](auto row) FCL_LAMBDA { values[row] = from.read(); });
+      unroll<kPairs>([&](auto pair) FCL_LAMBDA {
+        const Floats first = values[2 * pair], second = values[2 * pair + 1];
+        values[2 * pair] = first + second;
+        values[2 * pair + 1] = first - second;
+      });
+      unroll<kColumns>([&](auto column) FCL_LAMBDA {
+        to.write(weighted_sum<FoldedColumn<decltype(column){}>>(values));
+      });
+    });
   }
 };
 
 // On a direct axis, an output is the sum over its points.
 void repeat_at_points(const AxisPass& pass) {
   const Index points = pass.points;
-  for_each_line(pass, 1, points,
-                [points](Reader from, Writer to) FCL_LAMBDA {
-                  const Floats value = from.read();
-                  for (Index point = 0; point < points; ++point) to.write(value);
-                });
+  for_each_line(pass, 1, points, [points](Reader from, Writer to) FCL_LAMBDA {
+    const Floats value = from.read();
+    for (Index point = 0; point < points; ++point) to.write(value);
+  });
 }
 
 void sum_over_points(const AxisPass& pass) {
   const Index points = pass.points;
-  for_each_line(pass, points, 1,
-                [points](Reader from, Writer to) FCL_LAMBDA {
-                  Floats sum = from.read();
-                  for (Index point = 1; point < points; ++point)
-                    sum += from.read();
-                  to.write(sum);
-                });
+  for_each_line(pass, points, 1, [points](Reader from, Writer to) FCL_LAMBDA {
+    Floats sum = from.read();
+    for (Index point = 1; point < points; ++point) sum += from.read();
+    to.write(sum);
+  });
 }
 
 template <PointMatrix Winograd::* Which>
@@ -170,7 +162,7 @@ double filter_entry(Index algorithm, Index point, Index tap) {
   });
   if (matrix == nullptr) return point == tap;
   if (point >= 2 * matrix->pairs) return matrix->at[point][tap];
-  return matrix->at[point & ~1][tap] * (point & tap & 1 ? -1 : 1);
+  return matrix->at[point & ~1][tap] * (point & (tap / matrix->phases) & 1 ? -1 : 1);
 }
 
 Transform::Transform(const Geometry& geometry, const Plan& plan, Domain domain, Direction direction)

@@ -73,23 +73,6 @@ FCL_INLINE Vector<T> lane_numbers() {
   return lane_numbers<T>(std::make_integer_sequence<int, kLanesOf<T>>{});
 }
 
-template <int Distance, class V, int... Lanes>
-FCL_INLINE V swap_lanes(V values, std::integer_sequence<int, Lanes...>) {
-  return V{values[Lanes ^ Distance]...};
-}
-
-// Leaves the combination of all lanes in every lane.
-template <int Distance = 1, class V, class Combine>
-FCL_INLINE V across_lanes(V values, Combine combine) {
-  constexpr int lanes = kLanesOf<ScalarOf<V>>;
-  if constexpr (Distance == lanes) {
-    return values;
-  } else {
-    const V others = swap_lanes<Distance>(values, std::make_integer_sequence<int, lanes>{});
-    return across_lanes<2 * Distance>(combine(values, others), combine);
-  }
-}
-
 constexpr auto kLargest = [](auto a, auto b) FCL_LAMBDA { return max(a, b); };
 constexpr auto kSmallest = [](auto a, auto b) FCL_LAMBDA { return min(a, b); };
 constexpr auto kSum = [](auto a, auto b) FCL_LAMBDA { return a + b; };
@@ -141,16 +124,6 @@ FCL_INLINE V finite(V top) {
 template <class V>
 FCL_INLINE V magnitude(V values) {
   return max(values, -values);
-}
-
-template <class Mask>
-FCL_INLINE bool any(Mask mask) {
-#if defined(__AVX2__) && FCL_VECTOR_BYTES == 32
-  return __builtin_ia32_movmskps256(Floats(mask)) != 0;
-#else
-  const auto either = [](auto a, auto b) FCL_LAMBDA { return a | b; };
-  return across_lanes(Vector<std::int64_t>(mask), either)[0] != 0;
-#endif
 }
 
 // Loads up to a vector from an array that ends at `limit`.

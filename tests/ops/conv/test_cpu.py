@@ -12,13 +12,16 @@ from tests.ops.plans import WINOGRAD_SIZES, force_random_plan, reports
 
 @pytest.mark.usefixtures("each_target")
 @pytest.mark.parametrize("keep_weights", [False, True])
-@pytest.mark.parametrize(("outputs", "taps"), [(1, 1), (1, 3), (1, 6), *WINOGRAD_SIZES])
-def test_each_algorithm(outputs, taps, keep_weights, planner):
+@pytest.mark.parametrize(
+    ("outputs", "taps", "stride"), [(1, 1, 1), (1, 3, 1), (1, 6, 2), *WINOGRAD_SIZES]
+)
+def test_each_algorithm(outputs, taps, stride, keep_weights, planner):
     # Ten points on both axes would be too inaccurate, so no plan has them.
     tile = (1, outputs - 2 if outputs + taps - 1 == 10 else outputs, outputs)
     planner(tile, keep_weights)
+    operands = draw_operands(2, 19, 42, (7 * stride, 11 * stride), (taps, taps))
     with reports() as found:
-        check_convolution(draw_operands(2, 19, 42, (7, 11), (taps, taps)), same_size(taps, taps))
+        check_convolution(operands, same_size(taps, taps)._replace(stride=(stride, stride)))
     assert [report.main.tile for report in found] == [tile, tile]
 
 
@@ -29,7 +32,7 @@ def random_call(draw, channels):
     reaches = [(size - 1) * step for size, step in zip(kernel_size, dilation, strict=True)]
     before, after = (tuple(draw.randint(0, reach + 1) for reach in reaches) for _ in range(2))
     options = same_size(*kernel_size)._replace(
-        stride=tuple(draw.choices((1, 1, 1, 1, 2, 3), k=axes)),
+        stride=tuple(draw.choices((1, 1, 1, 2, 2, 3), k=axes)),
         dilation=dilation,
         padding_before=before,
         padding_after=after,
@@ -54,7 +57,7 @@ def random_call(draw, channels):
 def test_random_geometries_on_random_plans(seed):
     draw = random.Random(seed)
     operands, options = random_call(draw, (1, 3, 16, 35, 70))
-    force_random_plan(draw, operands.weight.shape[2:])
+    force_random_plan(draw, operands.weight.shape[2:], options.stride)
     torch.set_num_threads(draw.choice((1, 1, 2, 5)))
     check_convolution(operands, options, frozen=draw.sample(operands._fields, draw.randint(0, 2)))
 
