@@ -10,6 +10,17 @@ Strip<T> strip_of(const View<T, 3>& array, Index block, Range pixels) {
           array.size[1] - block * kLanes, array.stride[1], pixels.size(), array.stride[2]};
 }
 
+// Channels-last arrays move to and from pixels in the lanes a vector of pixels at a time.
+template <class T>
+Index transposable_pixels(const View<T, 3>& array, Index count) {
+  return array.stride[1] == 1 && array.size[1] >= kLanes ? count / kLanes * kLanes : 0;
+}
+
+template <class T>
+Strip<T> strip_of_pixels(const View<T, 3>& array, Index offset) {
+  return {array.data + offset, kLanes, array.stride[2], array.size[1], 1};
+}
+
 // Calls body(offset in the array, offset in the row, count) on each sample's share of some
 // positions. Returns the end of the last one in the row.
 template <class T, class Body>
@@ -87,38 +98,56 @@ Maps::Maps(Workspace& workspace, const Layout& layout, Index slots, Index channe
 }
 
 void Maps::read(Index slot, Range range, const View<const float, 3>& array, Index part) const {
+  Index filled = range.begin * kLanes;
+  if (array.data && layout.pixels_in_lanes) {
+    filled = for_each_sample_run(*this, array, range, [&](Index from, Index to, Index count) {
+      float* const first = at(slot, part) + to;
+      const Index step = parts * stride, whole = transposable_pixels(array, count);
+      for (Index pixel = 0; pixel < whole; pixel += kLanes) {
+        read_columns(strip_of_pixels(array, from + pixel * array.stride[2]),
+                     [=](Index channel, Floats values)
+                         FCL_LAMBDA { store(first + channel * step + pixel, values); });
+      }
+      for (Index channel = 0; whole < count && channel < channels; ++channel) {
+        copy_values(array.data + from + channel * array.stride[1] + whole * array.stride[2],
+                    array.stride[2], first + channel * step + whole, 1, count - whole);
+      }
+    });
+  }
   for (Index block = 0; block < blocks; ++block) {
     float* const row = at(slot, block * parts + part);
-    Index filled = range.begin * kLanes;
-    if (array.data && layout.pixels_in_lanes) {
-      const float* const channel = array.data + block * array.stride[1];
-      filled = for_each_sample_run(*this, array, range, [&](Index from, Index to, Index count) {
-        copy_values(channel + from, array.stride[2], row + to, 1, count);
-      });
-    } else if (array.data) {
-      prefetch_block(array, block + 1, range);
-      read_columns(strip_of(array, block, range),
-                   [to = row + filled](Index pixel, Floats values)
-                       FCL_LAMBDA { store(to + pixel * kLanes, values); });
+    if (array.data == nullptr || layout.pixels_in_lanes) {
+      __builtin_memset(row + filled, 0, (range.end * kLanes - filled) * sizeof(float));
       continue;
     }
-    __builtin_memset(row + filled, 0, (range.end * kLanes - filled) * sizeof(float));
+    prefetch_block(array, block + 1, range);
+    read_columns(strip_of(array, block, range),
+                 [to = row + filled](Index pixel, Floats values)
+                     FCL_LAMBDA { store(to + pixel * kLanes, values); });
   }
 }
 
 void Maps::write(Index slot, Range range, const View<float, 3>& array, Index part) const {
-  for (Index block = 0; array.data && block < blocks; ++block) {
-    const float* const row = at(slot, block * parts + part);
-    if (!layout.pixels_in_lanes) {
+  if (array.data == nullptr) return;
+  if (!layout.pixels_in_lanes) {
+    for (Index block = 0; block < blocks; ++block) {
       prefetch_block(array, block + 1, range);
-      write_columns(strip_of(array, block, range), row + range.begin * kLanes, kLanes);
-      continue;
+      write_columns(strip_of(array, block, range), at(slot, block * parts + part, range.begin),
+                    kLanes);
     }
-    float* const channel = array.data + block * array.stride[1];
-    for_each_sample_run(*this, array, range, [&](Index to, Index from, Index count) {
-      copy_values(row + from, 1, channel + to, array.stride[2], count);
-    });
+    return;
   }
+  for_each_sample_run(*this, array, range, [&](Index to, Index from, Index count) {
+    const float* const first = at(slot, part) + from;
+    const Index step = parts * stride, whole = transposable_pixels(array, count);
+    for (Index pixel = 0; pixel < whole; pixel += kLanes)
+      write_columns(strip_of_pixels(array, to + pixel * array.stride[2]), first + pixel, step);
+    for (Index channel = 0; whole < count && channel < channels; ++channel) {
+      copy_values(first + channel * step + whole, 1,
+                  array.data + to + channel * array.stride[1] + whole * array.stride[2],
+                  array.stride[2], count - whole);
+    }
+  });
 }
 
 void Maps::write_zeros(Range range, const View<float, 3>& array) const {

@@ -22,7 +22,7 @@ _TORCH_PRICES = (
     (42_200, 60_100, 0.204, 1.43, 9.21, 2.28, 2.6),
     (190_000, 293_000, 0.703, 8.76, 34.1, 24.8, 5.91),
 )
-_KERNEL_PRICES = (55_400, 0.308, 2.42, 0, 0.578), (300_000, 0.296, 23.6, 8.36, 1.71)
+_KERNEL_PRICES = (55_400, 0.308, 2.42, 0), (300_000, 0.296, 23.6, 8.36)
 # The kernels must be this much faster by those prices, which are often off by a quarter, and by
 # more where the channels do not fill a vector.
 _MARGIN, _MARGIN_FOR_FEW_CHANNELS = 1.25, 2.0
@@ -63,8 +63,7 @@ def count_work(
     ]
     call = _converted(options), input.shape, weight.shape, threads
     cycles = sum(native.conv.estimate(*call, backward) for backward in (False, True)[: 1 + trains])
-    # For few filters the kernels put pixels in the lanes, which does not suit channels-last input.
-    return of_torch, [1, cycles, inputs, positions * filters, patches * is_last * (filters < lanes)]
+    return of_torch, [1, cycles, inputs, positions * filters]
 
 
 def gains(operands: Operands, options: Options, trains: bool) -> bool:
