@@ -139,6 +139,7 @@ FCL_INLINE V across_lanes(V values, Combine combine) {
   }
 }
 
+// Of a comparison's result, whose lanes are 0 or -1.
 template <class Mask>
 FCL_INLINE bool any(Mask mask) {
 #if defined(__AVX2__) && FCL_VECTOR_BYTES == 32

@@ -91,7 +91,7 @@ class BackwardGuard {
                               : would_spread      ? Verdict::kDirect
                                                   : Verdict::kWinograd;
       findings_[some.begin + lane] = {verdict, peak[lane], least[lane], {}, {}, {}};
-      has_zeros[lane] = verdict == Verdict::kWinograd && nonzeros[lane] < on_map;
+      has_zeros[lane] = verdict == Verdict::kWinograd && nonzeros[lane] < on_map ? -1 : 0;
     }
     if (any(has_zeros)) {
       reach.fill(0);
