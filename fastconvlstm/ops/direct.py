@@ -48,5 +48,6 @@ def needs_gradients(tensors: Iterable[Any]) -> bool:
     if torch.is_grad_enabled():
         for tensor in tensors:
             if tensor is not None and tensor.requires_grad:
-                return True
+                # Inference mode overrules `enable_grad`. The compiler cannot trace that test.
+                return is_compiling() or not torch.is_inference_mode_enabled()
     return False

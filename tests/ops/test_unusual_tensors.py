@@ -117,6 +117,14 @@ def test_a_wrapper_subclass_is_served_part_by_part(run):
     assert_same((output.a, output.b), [run(part) for part in parts])
 
 
+def test_inference_mode_overrules_enable_grad(run):
+    values = torch.randn(SIZE, requires_grad=True)
+    with torch.inference_mode(), torch.enable_grad():
+        output = run(values)
+    assert not output.requires_grad
+    assert_same(output, run(values))
+
+
 def test_a_call_leaves_the_storage_resizable(run):
     values = torch.randn(SIZE)
     run(values)
