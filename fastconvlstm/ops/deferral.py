@@ -110,8 +110,8 @@ def enter_loop(
     positions, weight_floats = deferral.positions(operands, options), 0
     for position in positions:
         weight = operands[position]
-        # Any other tensor may be made anew for each call, or get a new history under the same name.
-        if type(weight) is not Parameter or not weight.requires_grad:
+        # Any other tensor may be made anew for each call, and so would share with none.
+        if type(weight) is not Parameter or not (weight.requires_grad and weight.is_leaf):
             return None, None
         weight_floats += weight.numel()
     if weight_floats <= _COST_PER_STEP:
@@ -122,7 +122,7 @@ def enter_loop(
         return None, None
 
     weights = [operands[position] for position in positions]
-    key = options, shapes, *((id(weight), weight.data_ptr(), weight.shape) for weight in weights)
+    key = options, shapes, *((_accumulator(weight), weight.shape) for weight in weights)
     loop = _thread.loops.get(key)
     if loop is None or loop.has_ended:
         loop = _thread.loops[key] = Loop(positions)
@@ -135,6 +135,12 @@ def enter_loop(
         loop = _thread.loops[key] = Loop(positions, list(tickets))
     loop.taken += 1
     return loop, loop.tickets.pop()
+
+
+def _accumulator(weight: Tensor) -> object:
+    """The node that takes a leaf's gradient. A cast or a swap gives a Parameter a new one."""
+    node: Any = weight.mT.grad_fn  # A quarter of the time of `get_gradient_edge`.
+    return node.next_functions[0][0]
 
 
 def _count_floats(shapes: Sequence[Shape]) -> int:

@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader
 
 import fastconvlstm
 from fastconvlstm import ConvLSTM, ConvLSTMCell, compat
+from fastconvlstm.ops import deferral
 from fastconvlstm.ops.backends import choose_backend
 from tests.agreement import assert_same, with_gradients
 
@@ -90,6 +91,7 @@ def train_on_two_ranks(rank, store):
     alone, clips = Model(), torch.randn(4, 3, 3, 6, 7)
     replicated, sharded = copy.deepcopy(alone), copy.deepcopy(alone)
     train(alone, clips)
+    deferral._COST_PER_FACTOR = deferral._COST_PER_STEP = 0  # The cell's steps share a gradient.
 
     train(nn.parallel.DistributedDataParallel(replicated), clips.chunk(2)[rank])
     assert_same(list(replicated.parameters()), list(alone.parameters()))

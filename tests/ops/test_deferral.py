@@ -199,6 +199,32 @@ def with_a_weight_frozen_halfway(cell, frames):
     return torch.autograd.grad(loss, weight.requires_grad_())
 
 
+def after_a_cast_there_and_back(cell, frames):
+    """Each weight has its old address and a new accumulator, while an older graph lives on."""
+    earlier, values = unroll(cell, frames[:2]), [weight.data for weight in cell.parameters()]
+    for weight, value in zip(cell.double().parameters(), values, strict=True):
+        weight.data = value
+    return earlier, with_gradients(unroll(cell, frames), cell)
+
+
+def with_generated_weights(cell, frames):
+    """As a hypernetwork may do, it gives each Parameter a new history in place."""
+    states = []
+    for _ in range(2):
+        sources = [weight.detach().clone().requires_grad_() for weight in cell.parameters()]
+        for weight, source in zip(cell.parameters(), sources, strict=True):
+            weight.detach_().copy_(source)
+        states.append(unroll(cell, frames[:2]))
+    return with_gradients(states[-1], sources)
+
+
+def for_one_weight_at_a_time(cell, frames):
+    loss = loss_of(unroll(cell, frames))
+    for weight in cell.parameters():
+        loss.backward(inputs=[weight], retain_graph=True)
+    return [weight.grad for weight in cell.parameters()]
+
+
 @pytest.mark.usefixtures("at_any_size")
 @pytest.mark.parametrize("make", [lambda: fastconvlstm.ConvLSTMCell(8, 8), HandWritten])
 @pytest.mark.parametrize(
@@ -215,6 +241,9 @@ def with_a_weight_frozen_halfway(cell, frames):
         in_interleaved_passes,
         with_cached_weights,
         with_a_weight_frozen_halfway,
+        after_a_cast_there_and_back,
+        with_generated_weights,
+        for_one_weight_at_a_time,
     ],
 )
 @pytest.mark.filterwarnings("ignore:.*second derivative")
