@@ -45,8 +45,16 @@ class _OnKernels:
                 if not isinstance(output, str):
                     return output
                 if kind is not None and output in LASTING_REASONS:
+                    # Torch goes first: after a wrong call, the user may cast or move the weights.
+                    output = self._torch_conv_forward(input, weight, bias)
                     _remember(self, kind)
+                    return output
         return self._torch_conv_forward(input, weight, bias)
+
+    def __getstate__(self: Any) -> dict[str, Any]:
+        state = dict(super().__getstate__())  # type: ignore[misc]
+        state.pop("_left_to_torch", None)  # Another CPU may choose otherwise.
+        return state
 
 
 def _remember(module: _OnKernels, kind: object) -> None:

@@ -1,6 +1,5 @@
 """The convolution functions against torch's, and the choice between the two."""
 
-import pickle
 import random
 
 import pytest
@@ -149,12 +148,21 @@ def test_a_module_that_left_one_call_to_torch_still_chooses_for_others(monkeypat
     assert len(calls) == 3
 
 
+def test_a_wrong_call_does_not_keep_a_module_on_torch():
+    module, x = fastconvlstm.Conv2d(64, 64, 3, padding=1).double(), torch.randn(2, 64, 32, 32)
+    with pytest.raises(RuntimeError, match="type"):
+        module(x)
+    assert module.float()(x).grad_fn.name() == "ConvBackward"
+
+
 @pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
-def test_a_module_that_remembers_its_choices_can_be_scripted_and_pickled():
+def test_a_module_that_remembers_its_choices_can_be_scripted_and_saved(tmp_path):
     module, x = fastconvlstm.Conv2d(2, 2, 1), torch.randn(1, 2, 5, 5)
     expected = module(x)
-    for other in (torch.jit.script(module), pickle.loads(pickle.dumps(module))):
-        assert_same(other(x), expected)
+    torch.save(module, tmp_path / "module.pt")
+    with torch.serialization.safe_globals([fastconvlstm.Conv2d]):
+        loaded = torch.load(tmp_path / "module.pt", weights_only=True)
+    assert_same([torch.jit.script(module)(x), loaded(x)], [expected, expected])
 
 
 def under(scope):
