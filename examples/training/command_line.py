@@ -1,6 +1,7 @@
 """Options that every training script takes, and how a script reports a user's mistake."""
 
 import argparse
+import io
 import math
 import os
 import sys
@@ -23,7 +24,8 @@ def run_script(main: Callable[[], object]) -> None:
     if sys.getfilesystemencoding() == "ascii":
         # Accents in names and arguments would be escapes, which torch and matplotlib refuse.
         os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
-    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A notebook's is not.
+        sys.stdout.reconfigure(errors="backslashreplace")
     usual_format = warnings.formatwarning
 
     def format_warning(message: Any, category: Any, *place: Any, **more: Any) -> str:

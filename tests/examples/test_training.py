@@ -1,5 +1,7 @@
 """What the two training scripts share, tried through them."""
 
+import contextlib
+import io
 import itertools
 import subprocess
 import sys
@@ -96,6 +98,12 @@ def test_a_diverging_run_stops(captures, tmp_path):
 def test_a_mistake_is_one_line(tmp_path):
     with pytest.raises(SystemExit, match=r"error: .*nowhere: expected a file, found nothing"):
         run_script(lambda: run_events(tmp_path / "nowhere", tmp_path / "run"))
+
+
+def test_a_script_prints_to_a_stream_that_is_no_file():
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        run_script(lambda: print("café"))
+    assert output.getvalue() == "café\n"
 
 
 @pytest.mark.parametrize("lines", [1, 100_000])
