@@ -3,7 +3,8 @@
 B is the batch, S the 1 to 3 axes of a map and K the kernel's. There is one group.
 """
 
-from typing import NamedTuple, Protocol
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -32,14 +33,20 @@ class Options(NamedTuple):
     def output_shape(self, operands: Operands) -> tuple[int, ...]:
         batch, _, *map_size = operands.input.shape
         channels, _, *kernel_size = operands.weight.shape
-        for axis, kernel in enumerate(kernel_size):
-            padded = self.padding_before[axis] + map_size[axis] + self.padding_after[axis]
-            reach = (kernel - 1) * self.dilation[axis] + 1
-            map_size[axis] = (padded - reach) // self.stride[axis] + 1
-        return (batch, channels, *map_size)
+        return (batch, channels, *convolved_size(self, map_size, kernel_size))
 
     def op_name(self) -> str:
         return f"conv{len(self.stride)}d"
+
+
+def convolved_size(options: Any, map_size: Sequence[int], kernel_size: Sequence[int]) -> list[int]:
+    """The output's map. `options` has the stride, the dilation and the paddings of `Options`."""
+    sizes = []
+    for axis, kernel in enumerate(kernel_size):
+        padded = options.padding_before[axis] + map_size[axis] + options.padding_after[axis]
+        reach = (kernel - 1) * options.dilation[axis] + 1
+        sizes.append((padded - reach) // options.stride[axis] + 1)
+    return sizes
 
 
 class Results(NamedTuple):

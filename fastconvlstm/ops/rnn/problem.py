@@ -10,6 +10,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from fastconvlstm.ops.conv.problem import convolved_size
 from fastconvlstm.ops.weight_cache import Slot
 
 ACTIVATIONS = ("sigmoid", "tanh", "relu", "hard_sigmoid", "hard_sigmoid_keras2", "identity")
@@ -74,10 +75,8 @@ class Operands(NamedTuple):
             assert state is not None
             return tuple(state.shape)
         _, batch, _, *map_size = self.input.shape
-        for axis, stride in enumerate(options.stride):
-            padded = options.padding_before[axis] + map_size[axis] + options.padding_after[axis]
-            reach = (self.weight_hh.shape[2 + axis] - 1) * options.dilation[axis] + 1
-            map_size[axis] = (padded - reach) // stride + 1
+        if options.has_geometry():
+            map_size = convolved_size(options, map_size, self.weight_hh.shape[2:])
         return (batch, self.weight_hh.shape[1], *map_size)
 
 
