@@ -65,6 +65,18 @@ class Loop:
         self.has_ended = True
         return self.positions if self.taken > 1 else ()
 
+    def is_open(self) -> bool:
+        """Compiled autograd never calls `start_backward`, and refuses a node that it has freed."""
+        return not self.has_ended and not (self.tickets and _is_freed(self.tickets[0].grad_fn))
+
+
+def _is_freed(node: Any) -> bool:
+    try:
+        _ = node.saved_tensors
+    except RuntimeError:
+        return True
+    return False
+
 
 class _WeightGradients(torch.autograd.Function):
     @staticmethod
@@ -124,7 +136,7 @@ def enter_loop(
     weights = [operands[position] for position in positions]
     key = options, shapes, *((_accumulator(weight), weight.shape) for weight in weights)
     loop = _thread.loops.get(key)
-    if loop is None or loop.has_ended:
+    if loop is None or not loop.is_open():
         loop = _thread.loops[key] = Loop(positions)
         if not deferral.expects_loop:
             return loop, None

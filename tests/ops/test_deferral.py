@@ -256,10 +256,12 @@ def test_autograd_behaves_as_usual(use, make):
 def test_compiled_autograd():
     cell, frames = fastconvlstm.ConvLSTMCell(8, 8), torch.randn(3, 1, 8, 3, 3)
     expected = torch.autograd.grad(loss_of(unroll(cell, frames)), cell.parameters())
-    loss = loss_of(unroll(cell, frames))
-    with torch._dynamo.config.patch(compiled_autograd=True):
-        torch.compile(lambda: loss.backward(), backend="eager")()
-    assert_same([weight.grad for weight in cell.parameters()], expected)
+    for _ in range(2):  # The first loss still lives while the second is computed.
+        cell.zero_grad()
+        loss = loss_of(unroll(cell, frames))
+        with torch._dynamo.config.patch(compiled_autograd=True):
+            torch.compile(lambda loss: loss.backward(), backend="eager")(loss)
+        assert_same([weight.grad for weight in cell.parameters()], expected)
 
 
 @pytest.mark.parametrize(("steps", "side", "products"), [(3, 4, 2), (1, 4, 0), (3, 32, 0)])
