@@ -52,7 +52,8 @@ class _OnKernels:
         return self._torch_conv_forward(input, weight, bias)
 
     def __getstate__(self: Any) -> dict[str, Any]:
-        state = dict(super().__getstate__())  # type: ignore[misc]
+        module: Any = super()
+        state = dict(module.__getstate__())
         state.pop("_left_to_torch", None)  # Another CPU may choose otherwise.
         return state
 
