@@ -55,7 +55,7 @@ def read_masks(path: str) -> dict[str, np.ndarray]:
 def write_video(path: Path, masks: np.ndarray) -> None:
     with atomic_file(path) as file, av.open(file, "w", format="mp4") as container:
         stream = container.add_stream("libx264", rate=25, options={"threads": "1"})
-        stream.height, stream.width = masks.shape[1:]
+        stream.codec_context.height, stream.codec_context.width = masks.shape[1:]
         for mask in masks:
             image = np.ascontiguousarray(mask, dtype=np.uint8) * 255
             container.mux(stream.encode(av.VideoFrame.from_ndarray(image, format="gray")))

@@ -6,9 +6,10 @@ import struct
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import av
+from av.container import Container
 from av.stream import Disposition
 
 from fastconvlstm.data import rasters
@@ -17,6 +18,10 @@ from fastconvlstm.data.files import DataError, check_file
 _STILLS = Disposition.attached_pic | Disposition.timed_thumbnails | Disposition.still_image
 _ASF_FILE_PROPERTIES = uuid.UUID("8cabdca1-a947-11cf-8ee4-00c00c205365").bytes_le
 _MATROSKA_SEGMENT = bytes.fromhex("18538067")
+# Older PyAV refuses tags that are not UTF-8, unless it gets an argument that newer PyAV lacks.
+_LENIENT_TAGS: dict[str, Any] = (
+    {"metadata_errors": "ignore"} if hasattr(Container, "metadata_errors") else {}
+)
 
 
 @contextlib.contextmanager
@@ -35,7 +40,7 @@ def open_video(source: Path | BinaryIO) -> Iterator[av.VideoStream]:
             if isinstance(source, Path):
                 check_file(source)
                 source = stack.enter_context(source.open("rb"))
-            container = av.open(source, "r", options=options, metadata_errors="ignore")
+            container = av.open(source, "r", options=options, **_LENIENT_TAGS)
             video = _main_track(stack.enter_context(container).streams.video)
             rasters.check_size(video.codec_context.width, video.codec_context.height)
             yield video

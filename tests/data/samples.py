@@ -49,8 +49,8 @@ def write_video(
         stream = container.add_stream(
             codec, rate=25, options={"threads": "1", "g": "25", **dict(coding)}
         )
-        stream.height, stream.width = images.shape[1:3]
-        stream.pix_fmt = pixels
+        stream.codec_context.height, stream.codec_context.width = images.shape[1:3]
+        stream.codec_context.pix_fmt = pixels
         if times is not None:
             stream.codec_context.time_base = Fraction(1, 1000)
         if rotation:

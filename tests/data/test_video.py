@@ -63,6 +63,14 @@ def test_frames_are_equidistant_in_every_format(tmp_path, suffix, codec):
     assert sampled(Clip(path, frame_range=(30, 41)), 3) == [30, 35, 40]
 
 
+def test_a_tag_that_is_not_utf8_does_no_harm(tmp_path):
+    path = write_video(tmp_path / "a.avi", numbered(5), codec="mpeg4")
+    whole = path.read_bytes()
+    at = whole.index(b"ISFT") + 8  # The name of the software that wrote it.
+    path.write_bytes(whole[:at] + "é".encode("latin-1") + whole[at + 1 :])
+    assert sampled(path, 3) == [0, 2, 4]
+
+
 @pytest.mark.parametrize(("suffix", "codec"), FORMATS)
 def test_long_videos_give_the_same_frames_by_seeking(tmp_path, suffix, codec):
     path = write_video(
