@@ -199,6 +199,32 @@ def with_a_weight_frozen_halfway(cell, frames):
     return torch.autograd.grad(loss, weight.requires_grad_())
 
 
+def after_a_cast_there_and_back(cell, frames):
+    """Each weight has its old address and a new accumulator, while an older graph lives on."""
+    earlier, values = unroll(cell, frames[:2]), [weight.data for weight in cell.parameters()]
+    for weight, value in zip(cell.double().parameters(), values, strict=True):
+        weight.data = value
+    return earlier, with_gradients(unroll(cell, frames), cell)
+
+
+def with_generated_weights(cell, frames):
+    """As a hypernetwork may do, it gives each Parameter a new history in place."""
+    states = []
+    for _ in range(2):
+        sources = [weight.detach().clone().requires_grad_() for weight in cell.parameters()]
+        for weight, source in zip(cell.parameters(), sources, strict=True):
+            weight.detach_().copy_(source)
+        states.append(unroll(cell, frames[:2]))
+    return with_gradients(states[-1], sources)
+
+
+def for_one_weight_at_a_time(cell, frames):
+    loss = loss_of(unroll(cell, frames))
+    for weight in cell.parameters():
+        loss.backward(inputs=[weight], retain_graph=True)
+    return [weight.grad for weight in cell.parameters()]
+
+
 @pytest.mark.usefixtures("at_any_size")
 @pytest.mark.parametrize("make", [lambda: fastconvlstm.ConvLSTMCell(8, 8), HandWritten])
 @pytest.mark.parametrize(
@@ -215,6 +241,9 @@ def with_a_weight_frozen_halfway(cell, frames):
         in_interleaved_passes,
         with_cached_weights,
         with_a_weight_frozen_halfway,
+        after_a_cast_there_and_back,
+        with_generated_weights,
+        for_one_weight_at_a_time,
     ],
 )
 @pytest.mark.filterwarnings("ignore:.*second derivative")
@@ -227,10 +256,12 @@ def test_autograd_behaves_as_usual(use, make):
 def test_compiled_autograd():
     cell, frames = fastconvlstm.ConvLSTMCell(8, 8), torch.randn(3, 1, 8, 3, 3)
     expected = torch.autograd.grad(loss_of(unroll(cell, frames)), cell.parameters())
-    loss = loss_of(unroll(cell, frames))
-    with torch._dynamo.config.patch(compiled_autograd=True):
-        torch.compile(lambda: loss.backward(), backend="eager")()
-    assert_same([weight.grad for weight in cell.parameters()], expected)
+    for _ in range(2):  # The first loss still lives while the second is computed.
+        cell.zero_grad()
+        loss = loss_of(unroll(cell, frames))
+        with torch._dynamo.config.patch(compiled_autograd=True):
+            torch.compile(lambda loss: loss.backward(), backend="eager")(loss)
+        assert_same([weight.grad for weight in cell.parameters()], expected)
 
 
 @pytest.mark.parametrize(("steps", "side", "products"), [(3, 4, 2), (1, 4, 0), (3, 32, 0)])
