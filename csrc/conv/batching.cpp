@@ -18,10 +18,11 @@ constexpr Index kLeastSlotPanels = 4;
 constexpr double kWorthAShard = 120000;
 
 // Each shard has its own weight gradient. Larger ones cost more to add up than shards gain.
-constexpr Index kMaxShardGradientBytes = 4 << 20;
+constexpr Index kLargeWeightBytes = 4 << 20;
 
 // The cost model leaves out the barriers of cooperating threads, and the maps that move between
-// their caches. Measured on two cores, those add from a twentieth to a half.
+// their caches. Measured on two cores, those add from a twentieth to a half. With large weights
+// they add nothing: steps are long, and each thread reads only its share of the weights.
 constexpr double kCooperationCost = 1.15;
 
 // What a caller who caches weights is assumed to get out of them.
@@ -44,11 +45,13 @@ struct Choice {
 
 Choice best_split(const Workload& workload, const Estimator& estimate, const Layout& layout) {
   const Batching together = split(workload, layout, 1);
-  const double cycles = estimate(together) * (workload.threads > 1 ? kCooperationCost : 1);
+  const bool has_large_weights = workload.weight_bytes > kLargeWeightBytes;
+  const double cycles =
+      estimate(together) * (workload.threads > 1 && !has_large_weights ? kCooperationCost : 1);
   Index shards = std::min(workload.threads, together.slots);
   if (overrides().shards)
     return {overrides().shards == 1 ? together : split(workload, layout, shards), cycles};
-  if (workload.trains_weights && workload.weight_bytes > kMaxShardGradientBytes) shards = 1;
+  if (workload.trains_weights && has_large_weights) shards = 1;
   if (shards == 1) return {together, cycles};
 
   const double work = estimate(split(workload, layout, shards)) * shards;

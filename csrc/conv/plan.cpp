@@ -147,7 +147,7 @@ void form_teams_and_waves(const Shape& shape, const Request& request, Plan& plan
   plan.teams = (few_tiles && !forced.mc) || weight_bytes > kMaxTeamGradientBytes ? 1 : plan.threads;
   while (plan.teams > ceil_div(all_rows, plan.mc) || plan.threads % plan.teams != 0) --plan.teams;
   const Index rows = ceil_div(all_rows, plan.teams), team_threads = plan.threads / plan.teams;
-  if (!forced.mc) plan.mc = even_part(rows, plan.mc, kMr);
+  if (!forced.mc) plan.mc = even_part(rows, round_up(plan.mc, kMr), kMr);
 
   // A wave gives each thread the same number of GEMMs, or so many that the rest is small.
   const Index panels = std::max<Index>(gemms_of(shape, request, plan).panels, 1);
