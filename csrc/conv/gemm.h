@@ -36,4 +36,13 @@ struct PointStrides {
 void gemm(const Gemm& first, const PointStrides& strides = {}, Index points = 1);
 void gemm_transposed(const Gemm& first, const PointStrides& strides, Index points);
 
+// Calls body(count), for a count of 1 to kPanelVectors, as a constant expression.
+template <class Body>
+FCL_INLINE void with_vectors(Index count, const Body& body) {
+  unroll<kPanelVectors>([&](auto fewer) FCL_LAMBDA {
+    constexpr int vectors = kPanelVectors - decltype(fewer){};
+    if (count == vectors) body(Constant<vectors>{});
+  });
+}
+
 }  // namespace fcl::FCL_TARGET::conv

@@ -53,15 +53,6 @@ struct Scratch {
   float* sums;       // (rows, points, one panel), with rows sums_stride apart.
 };
 
-// Calls body(count), for a count of 1 to kPanelVectors, as a constant expression.
-template <class Body>
-FCL_INLINE void with_vectors(Index count, const Body& body) {
-  unroll<kPanelVectors>([&](auto fewer) FCL_LAMBDA {
-    constexpr int vectors = kPanelVectors - decltype(fewer){};
-    if (count == vectors) body(Constant<vectors>{});
-  });
-}
-
 class Engine {
  public:
   Engine(const Problem& problem, const Plan& chosen, bool backward, Workspace& workspace)

@@ -92,7 +92,7 @@ class Weights {
       }
       const float* const taps = gather_taps(panel, chunk, worker);
       for (Index line = 0; line < lines_.count; ++line) {
-        lines_.transform(line, taps, product.depth, {right, point_stride_});
+        lines_.transform(line, taps, product.depth, product.vectors, {right, point_stride_});
         gemm(product, strides, lines_.points);
         product.left += lines_.points * strides.left;
         product.sums += lines_.points * strides.sums;
@@ -117,7 +117,8 @@ class Weights {
     const float* const taps = gather_taps(panel, {block, block + 1}, worker);
     const Index stride = folds_taps_ ? lanes_of(block) * kPanelFloats : point_stride_;
     for (Index line = 0; line < lines_.count; ++line) {
-      lines_.transform(line, taps, lanes_of(block), {to + line * lines_.points * stride, stride});
+      lines_.transform(line, taps, lanes_of(block), columns_of(panel).size(),
+                       {to + line * lines_.points * stride, stride});
     }
   }
 
@@ -131,15 +132,12 @@ class Weights {
                            backward_ ? column : block);
     };
     for (Index block = depth.begin; block < depth.end; ++block) {
-      for (Index vector = 0; vector < kPanelVectors; ++vector) {
+      for (Index vector = 0; vector < columns.size(); ++vector) {
         float* const to =
             gathered + (block - depth.begin) * kLanes * taps * kPanelFloats + vector * kLanes;
-        Index filled = 0;
-        if (vector < columns.size()) {
-          prefetch_square(square_at(columns.begin + vector, min(block + 1, depth_blocks_ - 1)),
-                          taps);
-          filled = read_taps(square_at(columns.begin + vector, block), taps, backward_, to);
-        }
+        prefetch_square(square_at(columns.begin + vector, min(block + 1, depth_blocks_ - 1)), taps);
+        const Index filled =
+            read_taps(square_at(columns.begin + vector, block), taps, backward_, to);
         for (Index unused = filled * taps; unused < lanes_of(block) * taps; ++unused) {
           store(to + unused * kPanelFloats, Floats{});
         }

@@ -38,16 +38,11 @@ class FilterLines {
   const Index count, points;
 
   // Reads `taps`, (rows, taps, one panel), and writes `rows` panels at each of the line's points.
-  void transform(Index line, const float* taps, Index rows, Elements<float> to) const {
-    if (along_line_ == nullptr) return sum_terms(line, taps, rows, to);
-    constexpr Index kRows = 8, kStride = kRows * kPanelFloats;
-    alignas(64) float sums[kMaxPoints * kStride];
-    for (Index first = 0; first < rows; first += kRows) {
-      const Index some = min(kRows, rows - first);
-      sum_terms(line, taps + first * row_floats_, some, {sums, kStride});
-      const Elements<float> part{to.data + first * kPanelFloats, to.stride};
-      along_line_({{sums, kStride}, part, 1, 1, some * kPanelVectors, points});
-    }
+  // Only the first `vectors` of each panel count.
+  void transform(Index line, const float* taps, Index rows, Index vectors,
+                 Elements<float> to) const {
+    with_vectors(vectors, [&](auto count)
+                              FCL_LAMBDA { transform<decltype(count){}>(line, taps, rows, to); });
   }
 
  private:
@@ -62,6 +57,23 @@ class FilterLines {
     return plan.axis[axis].algorithm == kDirect ? 1 : geometry.axis[axis].kernel;
   }
 
+  template <int Vectors>
+  void transform(Index line, const float* taps, Index rows, Elements<float> to) const {
+    if (along_line_ == nullptr) return sum_terms<Vectors>(line, taps, rows, to);
+    constexpr Index kRows = 8, kStride = kRows * kPanelFloats;
+    alignas(64) float sums[kMaxPoints * kStride];
+    for (Index first = 0; first < rows; first += kRows) {
+      const Index some = min(kRows, rows - first);
+      sum_terms<Vectors>(line, taps + first * row_floats_, some, {sums, kStride});
+      const Index run = Vectors == kPanelVectors ? some : 1;  // Whole panels leave no gaps.
+      for (Index row = 0; row < some; row += run) {
+        const Elements<float> part{to.data + (first + row) * kPanelFloats, to.stride};
+        along_line_({{sums + row * kPanelFloats, kStride}, part, 1, 1, run * Vectors, points});
+      }
+    }
+  }
+
+  template <int Vectors>
   void sum_terms(Index line, const float* taps, Index rows, Elements<float> to) const {
     const Term* const terms = terms_ + first_term_[line];
     const auto sum = [&, row_floats = row_floats_, width = width_](auto count) FCL_LAMBDA {
@@ -69,18 +81,18 @@ class FilterLines {
         const float* from = taps + tap * kPanelFloats;
         float* panel = to.data + tap * to.stride;
         for (Index row = 0; row < rows; ++row, from += row_floats, panel += kPanelFloats) {
-          Floats sums[kPanelVectors];
-          unroll<kPanelVectors>([&](auto vector) FCL_LAMBDA {
+          Floats sums[Vectors];
+          unroll<Vectors>([&](auto vector) FCL_LAMBDA {
             sums[vector] = terms[0].weight * load(from + terms[0].offset + vector * kLanes);
           });
           for (Index term = 1; term < count; ++term) {
-            unroll<kPanelVectors>([&](auto vector) FCL_LAMBDA {
+            unroll<Vectors>([&](auto vector) FCL_LAMBDA {
               sums[vector] +=
                   terms[term].weight * load(from + terms[term].offset + vector * kLanes);
             });
           }
-          unroll<kPanelVectors>([&](auto vector)
-                                    FCL_LAMBDA { store(panel + vector * kLanes, sums[vector]); });
+          unroll<Vectors>([&](auto vector)
+                              FCL_LAMBDA { store(panel + vector * kLanes, sums[vector]); });
         }
       }
     };
