@@ -8,12 +8,18 @@ from torch import Tensor, get_num_threads, is_autocast_enabled, is_grad_enabled
 from torch.compiler import is_compiling
 from torch.nn import Parameter
 
-from fastconvlstm.ops.arguments import per_axis
+from fastconvlstm.ops.arguments import check_choice, per_axis
 from fastconvlstm.ops.backends import forced_backend
 from fastconvlstm.ops.conv.checks import check_call
 from fastconvlstm.ops.conv.op import CONV, NO_GAIN, why_no_gain
 from fastconvlstm.ops.conv.problem import Operands, Options
-from fastconvlstm.ops.conv.reference import Margins, convolve, crashes_torch, same_margins
+from fastconvlstm.ops.conv.reference import (
+    PADDING_MODES,
+    Margins,
+    convolve,
+    crashes_torch,
+    same_margins,
+)
 from fastconvlstm.ops.direct import may_skip_dispatcher, needs_gradients
 from fastconvlstm.ops.routes import Route, is_explaining, listeners, record
 from fastconvlstm.ops.torch_internals import active_transform
@@ -48,7 +54,7 @@ def call_kind(input: Tensor, weight: Tensor) -> object:
         layout = input.shape, input.is_contiguous(), input.dtype
     except (AttributeError, RuntimeError):  # A nested tensor has no shape.
         return None
-    return layout, trains, is_autocast_enabled("cpu"), get_num_threads()
+    return layout, weight.shape, trains, is_autocast_enabled("cpu"), get_num_threads()
 
 
 def try_kernels(
@@ -64,8 +70,12 @@ def try_kernels(
             record(Route(f"conv{axes}d", "forward", "torch", "torch's convolution", None, plan))
         if axes != 2 or not crashes_torch(input, weight, geometry[0]):
             return plan
-        stride = _per_axis("stride", geometry[0], axes)
-        margins = resolve_margins((1, 1), geometry)
+        try:
+            stride = _per_axis("stride", geometry[0], axes)
+            margins = resolve_margins((1, 1), geometry)
+            check_choice("padding_mode", geometry[3], PADDING_MODES)
+        except (TypeError, ValueError):
+            return plan
         return convolve(input, weight, margins, geometry[3], stride, geometry[2], bias, groups)
     operands = _batched(input, weight, bias)
     if needs_gradients(operands):

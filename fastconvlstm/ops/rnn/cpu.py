@@ -2,6 +2,7 @@
 
 import torch
 
+from fastconvlstm.ops.conv.reference import FEW_CHANNELS
 from fastconvlstm.ops.extension import native
 from fastconvlstm.ops.rnn import cpu_fused
 from fastconvlstm.ops.rnn.cpu_gates import CpuGates
@@ -37,7 +38,7 @@ def allocate_saved(operands: Operands, options: Options) -> Saved:
 def forward(
     operands: Operands, options: Options, results: Results, saved: Saved | None, cache: Cache
 ) -> None:
-    if options.dtype not in STEPWISE_DTYPES:
+    if not _is_stepwise(operands, options):
         return cpu_fused.forward(operands, options, results, saved, cache)
     if saved is not None and options.dtype != torch.float64:
         saved.gates.zero_()  # It has room to spare, which should not hold stray memory.
@@ -55,12 +56,23 @@ def backward(
     gradients: Gradients,
     cache: Cache,
 ) -> None:
-    if options.dtype not in STEPWISE_DTYPES:
+    if not _is_stepwise(operands, options):
         return cpu_fused.backward(operands, options, saved, incoming, gradients, cache)
     _record_stepwise(options, "backward")
     _stepwise.backward(
         operands, options, _as_stepwise(operands, options, saved), incoming, gradients, cache
     )
+
+
+def _is_stepwise(operands: Operands, options: Options) -> bool:
+    if options.dtype not in STEPWISE_DTYPES:
+        return False
+    weight = operands.weight_ih
+    if options.dtype == torch.float64 or weight is None:  # oneDNN has no float64.
+        return True
+    # In 16 bits, a vector holds twice the channels.
+    is_narrow = weight.shape[1] < 2 * FEW_CHANNELS and max(weight.shape[2:]) == 1
+    return not (is_narrow and max(options.stride, default=1) > 1)  # See `crashes_torch`.
 
 
 def _record_stepwise(options: Options, pass_name: str) -> None:

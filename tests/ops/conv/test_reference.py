@@ -1,3 +1,5 @@
+import re
+
 import pytest
 import torch
 from torch import nn
@@ -30,3 +32,16 @@ def test_a_strided_pointwise_kernel_on_few_channels_last(run, stride):
             output = run(module, frames)
             assert output.is_contiguous(memory_format=torch.channels_last)
             assert_same(with_gradients(output, frames, module), expected)
+
+
+@pytest.mark.parametrize("wrong", [{"stride": 0}, {"padding": -1}, {"padding": "same"}])
+def test_a_strided_pointwise_kernel_with_wrong_arguments_gets_torchs_error(wrong):
+    frames, weight, arguments = (
+        torch.randn(2, 4, 8, 8),
+        torch.randn(3, 4, 1, 1),
+        {"stride": 2} | wrong,
+    )
+    with pytest.raises(RuntimeError) as expected:
+        nn.functional.conv2d(frames, weight, **arguments)
+    with pytest.raises(RuntimeError, match=re.escape(str(expected.value))):
+        conv2d(frames, weight, **arguments)

@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 import torch
 
+import fastconvlstm
 from fastconvlstm import ConvGRUCell, ConvLSTM, ConvLSTMCell, cached_weights
 from fastconvlstm.ops.extension import native
 from fastconvlstm.ops.rnn import cpu, cpu_fused, op
@@ -51,6 +52,17 @@ def test_random_calls_with_pixels_in_lanes(seed, planner):
 def test_gate_kernels_around_torchs_convolution(seed, dtype):
     with mock.patch.object(cpu, "STEPWISE_DTYPES", {dtype}):
         check_case(random_case(seed, dtype=dtype, cell=list(CELLS)[seed % len(CELLS)]), "cpu")
+
+
+@pytest.mark.parametrize(("stride", "by_torch"), [(1, True), (2, False)])
+def test_matrix_units_get_no_convolution_that_crashes_torch(stride, by_torch):
+    layer = fastconvlstm.ConvLSTM(4, 8, 1, stride=stride, padding=0).bfloat16()
+    with (
+        mock.patch.object(cpu, "STEPWISE_DTYPES", {torch.bfloat16}),
+        fastconvlstm.explain() as routes,
+    ):
+        layer(torch.randn(2, 2, 4, 8, 8).bfloat16())[0].sum().backward()
+    assert ["torch" in route.algorithm for route in routes] == [by_torch] * 2
 
 
 @pytest.mark.parametrize("cell", CELLS)
