@@ -35,6 +35,18 @@ def test_hard_values_and_losses(values, loss, operands):
     check_convolution(operands, OPTIONS, LOSSES[loss](SHAPE))
 
 
+@pytest.mark.parametrize("taps", [3, 4, 5])
+@pytest.mark.parametrize(("values", "loss"), list(zip(VALUES, itertools.cycle(LOSSES))))
+def test_hard_values_on_strided_tiles(values, loss, taps, planner):
+    planner((1, 4, 4))
+    operands = draw_operands(2, 16, 16, (48, 48), (taps, taps))
+    operands = operands._replace(input=VALUES[values](operands.input.shape), bias=None)
+    options = same_size(taps, taps)._replace(stride=(2, 2))
+    found, exact = check_convolution(operands, options, LOSSES[loss](SHAPE))
+    for name in ("result", "input"):
+        assert (found[name][exact[name] == 0] == 0).all(), name
+
+
 @pytest.mark.parametrize("threads", [2, 4, 7])
 @pytest.mark.parametrize("loss", ["one loud pixel", "weighted"])
 def test_threads_share_the_tiles_that_fall_back(loss, threads, operands, planner):
@@ -91,12 +103,15 @@ def test_zeros_give_exactly_zero(operands):
     assert (found["result"][..., 6:, :] == 0).all()
 
 
+@pytest.mark.parametrize(("stride", "tile"), [(1, (1, 6, 8)), (2, (1, 4, 4))])
 @pytest.mark.parametrize("value", [math.nan, math.inf])
-def test_a_value_that_is_not_finite_reaches_only_its_window(value, operands):
-    grad_output = torch.randn(SHAPE)
-    operands.input[0, 3, 10, 10] = grad_output[1, 5, 4, 17] = value
-    found = by_engine(operands, OPTIONS, grad_output)
-    plain = by_torch(operands, OPTIONS, grad_output, torch.float32)
+def test_a_value_that_is_not_finite_reaches_only_its_window(value, stride, tile, operands, planner):
+    planner(tile)
+    options = OPTIONS._replace(stride=(stride, stride))
+    grad_output = torch.randn(options.output_shape(operands))
+    operands.input[0, 3, 10, 11] = grad_output[1, 5, 4, 9] = value
+    found = by_engine(operands, options, grad_output)
+    plain = by_torch(operands, options, grad_output, torch.float32)
     for name in ("result", "input"):
         torch.testing.assert_close(found[name], plain[name], rtol=0, atol=2e-4, equal_nan=True)
 
