@@ -34,6 +34,8 @@ def pytest_collection_modifyitems(config, items):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("torchscript") and not hasattr(torch.jit, "script"):
+        pytest.skip("this version of torch has no TorchScript")
 
 
 @pytest.fixture(autouse=True)

@@ -1,4 +1,4 @@
-"""Takes wasted work and idle warnings out of Triton's interpreter. No result changes."""
+"""Takes wasted work, idle warnings and a false error out of Triton's interpreter."""
 
 import dataclasses
 
@@ -31,6 +31,11 @@ def speed_up():
         return dtypes[dtype.name]
 
     interpreter._get_np_dtype = find_dtype_once
+
+    # It gives a scalar comparison its operands' dtype, and Triton 3.9 then refuses such a mask.
+    load, store = interpreter._interpreter.load, interpreter._interpreter.store
+    interpreter._interpreter.load = lambda at, mask, *rest: load(at, mask != 0, *rest)
+    interpreter._interpreter.store = lambda at, values, mask: store(at, values, mask != 0)
 
     # Saturated gates overflow, and masked lanes hold anything. A card does not warn of that.
     run = interpreter.GridExecutor.__call__

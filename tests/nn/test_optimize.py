@@ -180,8 +180,8 @@ def test_a_compiled_model_keeps_the_kernels():
     [
         lambda model, x: torch.export.export(model, (x,)).module(),
         lambda model, x: torch.export.export(model, (x,), strict=True).module(),
-        lambda model, x: torch.jit.trace(model, x),
-        lambda model, x: torch.jit.script(model),
+        pytest.param(lambda model, x: torch.jit.trace(model, x), marks=pytest.mark.torchscript),
+        pytest.param(lambda model, x: torch.jit.script(model), marks=pytest.mark.torchscript),
         lambda model, x: torch.fx.symbolic_trace(model),
     ],
     ids=["export", "strict export", "trace", "script", "fx"],

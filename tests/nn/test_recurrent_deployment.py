@@ -96,6 +96,7 @@ def test_the_older_exporter_says_that_it_fixes_the_length():
             run(make_frames(steps))
 
 
+@pytest.mark.torchscript
 def test_a_traced_layer_runs_new_frames_of_its_own_length_only():
     layer, frames = ConvGRU(3, 5), make_frames(4)
     traced = torch.jit.trace(layer, make_frames(4))
@@ -115,6 +116,7 @@ def test_exporting_a_packed_sequence_names_the_way_that_works():
     [ConvLSTM(3, 5), ConvGRUCell(3, 5), compat.ConvLSTM(3, 5, 3, 1), compat.ConvLSTMCell(3, 5, 3)],
     ids=lambda module: type(module).__name__,
 )
+@pytest.mark.torchscript
 def test_scripting_names_the_way_that_works(module):
     with pytest.raises(RuntimeError, match=r"^torch.jit.script cannot .* torch.export.export"):
         torch.jit.script(nn.Sequential(module))

@@ -156,6 +156,7 @@ def test_a_wrong_call_does_not_keep_a_module_on_torch():
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
+@pytest.mark.torchscript
 def test_a_module_that_remembers_its_choices_can_be_scripted_and_saved(tmp_path):
     module, x = fastconvlstm.Conv2d(2, 2, 1), torch.randn(1, 2, 5, 5)
     expected = module(x)

@@ -226,6 +226,7 @@ def test_one_whole_graph_serves_every_size(chain):
             torch.testing.assert_close(run(compiled, problem), run(everything, problem))
 
 
+@pytest.mark.torchscript
 def test_a_trace_is_refused():
     def total(emissions, parents):
         return functional.tree_crf_log_partition(emissions, torch.eye(2), parents)
