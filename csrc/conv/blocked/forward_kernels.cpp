@@ -59,11 +59,13 @@ class GuardedForward final : public ForwardPass {
     plain_cycles_ = cycles_without_fallbacks(problem_.shape, request_, plan);
   }
 
-  // Plans again only when the fallbacks have grown by an eighth of the tiles since it last did.
+  // Plans again only when an eighth more of the tiles fall back than the last plan expected.
   bool finds_better_plan(Index count, const Index (&fallbacks)[kSources]) {
     bool has_grown = false;
     for (int source = 0; source < kSources; ++source) {
-      if (fallbacks[source] <= (request_.fallback_share[source] + 0.125) * count) continue;
+      const bool has_headroom = report.plan.growth <= request_.headroom[source];
+      const double expected = has_headroom ? 0 : request_.fallback_share[source];
+      if (fallbacks[source] <= (expected + 0.125) * count) continue;
       has_grown = true;
       request_.fallback_share[source] = double(fallbacks[source]) / count;
       request_.headroom[source] =

@@ -99,6 +99,14 @@ def test_one_bad_pixel_leaves_the_other_tiles_alone(value, most_tiles):
     assert min(most_tiles, 1) <= sum(main.fallbacks) <= most_tiles
 
 
+def test_a_call_moves_to_a_smaller_tile_again_as_its_values_grow():
+    case = Case(steps=24, batch=4, in_channels=64, hidden_channels=32, map_size=(14, 14))
+    operands, options = make_call(case, "cpu")
+    operands.input.data.mul_(torch.logspace(0.5, 2.5, 24).view(-1, 1, 1, 1, 1))
+    report = report_of(operands, options)
+    assert all(sum(each.fallbacks) < each.tiles / 8 for each in report.convolutions())
+
+
 def test_a_call_that_loses_most_of_its_speed_says_why_once():
     layer, frames = ConvLSTM(64, 16), torch.randn(3, 2, 64, 24, 24)
     frames[..., ::6, ::6] = 1e6
