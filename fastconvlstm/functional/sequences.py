@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import PackedSequence
 from fastconvlstm.ops.arguments import check_count, check_dtype, check_shape, check_tensor
 from fastconvlstm.ops.direct import may_skip_dispatcher
 from fastconvlstm.ops.rnn.cells import Cell
-from fastconvlstm.ops.torch_internals import active_transform, unsafe_view
+from fastconvlstm.ops.torch_internals import active_transform, is_exporting, unsafe_view
 
 Lengths = Tensor | Sequence[int] | int
 
@@ -202,7 +202,7 @@ def _mask_from_lengths(lengths: Any, steps: int, batch_size: int, device: torch.
 
 def pad_packed(packed: PackedSequence, map_axes: int) -> tuple[Tensor, Tensor, tuple[Tensor, ...]]:
     """Gives the frames, (T, B, ...), their mask, and the index that packs them again."""
-    if torch.compiler.is_exporting():
+    if is_exporting():
         raise TypeError(
             "input: expected padded frames, with lengths as a tensor, since a PackedSequence "
             "cannot be exported, got one"

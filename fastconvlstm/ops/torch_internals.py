@@ -81,6 +81,12 @@ def active_transform() -> str | None:
     return None
 
 
+def is_exporting() -> bool:
+    """`torch.compiler.is_exporting`, which in torch 2.10 is also true under `torch.compile`."""
+    flag: bool | None = getattr(torch.compiler, "_is_exporting_flag", None)
+    return torch.compiler.is_exporting() if flag is None else flag
+
+
 def constant_under_compile(function: _Function) -> _Function:
     """`torch.compiler.assume_constant_result`, without its slow import of the compiler."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]

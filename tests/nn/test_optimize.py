@@ -1,7 +1,6 @@
 import copy
 import pickle
 
-import onnxruntime
 import pytest
 import torch
 import torch.nn.functional as F
@@ -222,6 +221,7 @@ def test_the_output_has_torchs_layout(draw, padding_mode):
 
 
 def test_onnx():
+    onnxruntime = pytest.importorskip("onnxruntime")
     model, x = optimize(Forecaster()).eval(), torch.rand(2, 2, 1, 8, 8)
     exported = torch.onnx.export(model, (x,), verbose=False).model_proto.SerializeToString()
     (output,) = onnxruntime.InferenceSession(exported).run(None, {"frames": x.numpy()})

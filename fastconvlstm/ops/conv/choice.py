@@ -22,7 +22,7 @@ from fastconvlstm.ops.conv.reference import (
 )
 from fastconvlstm.ops.direct import may_skip_dispatcher, needs_gradients
 from fastconvlstm.ops.routes import Route, is_explaining, listeners, record
-from fastconvlstm.ops.torch_internals import active_transform
+from fastconvlstm.ops.torch_internals import active_transform, is_exporting
 
 # Stride, padding, dilation and padding mode, as torch's modules hold them.
 Geometry = tuple[Any, Any, Any, str]
@@ -122,7 +122,7 @@ def _choose(input: Any, weight: Any, bias: Any, geometry: Geometry, axes: int) -
 def _why_not_now() -> str | None:
     if is_autocast_enabled("cpu"):
         return _AUTOCAST
-    if torch.compiler.is_exporting():
+    if is_exporting():
         return "torch.export"  # The exported graph then runs anywhere, without this package.
     return active_transform()
 

@@ -11,7 +11,7 @@ from fastconvlstm.ops.conv.reference import convolve, pad, same_margins
 from fastconvlstm.ops.rnn.cells import CELLS
 from fastconvlstm.ops.rnn.cells.cell import States, Step
 from fastconvlstm.ops.rnn.problem import Operands, Options, Results
-from fastconvlstm.ops.torch_internals import flat_scan
+from fastconvlstm.ops.torch_internals import flat_scan, is_exporting
 
 ACTIVATION_FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "sigmoid": torch.sigmoid,
@@ -34,7 +34,7 @@ def _reorder_gates(tensor: Tensor, order: str, new_order: str, axis: int = 0) ->
 def conv_rnn(operands: Operands, options: Options) -> Results:
     operands = _prepare(operands, options)
     is_open_ended = isinstance(options.steps, torch.SymInt) and (
-        torch.compiler.is_exporting() or torch.onnx.is_in_onnx_export()
+        is_exporting() or torch.onnx.is_in_onnx_export()
     )
     if is_open_ended and torch.onnx.is_in_onnx_export():  # Which fails on a scan with gradients.
         operands = Operands._make(each if each is None else each.detach() for each in operands)
