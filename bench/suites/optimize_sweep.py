@@ -116,7 +116,7 @@ def workloads(settings: Settings) -> Iterator[Workload]:
 SUITE = Suite(
     workloads,
     threads=(2,),
-    seconds=0.25,
+    seconds=0.5,
     count=96,
     tables=partial(tables_by_kind, [*AXES, "classifier"]),
 )
