@@ -130,8 +130,7 @@ double blocked_cycles(const Shape& shape, const Request& request, const Plan& pl
   evenly += request.slots * shape.geometry.input_pixels * cost.change_layout *
             source_blocks(shape, request.lanes);
   for (int source = 0; source < kSources; ++source) {
-    if (plan.is_direct || plan.growth <= request.headroom[source]) continue;
-    by_item += request.fallback_share[source] * rows * plan.threads *
+    by_item += expected_fallback_share(request, plan, source) * rows * plan.threads *
                fallback_tile_cycles(shape, request.lanes, plan, source);
   }
   return by_item * ceil_div(items, plan.threads) / items + evenly / plan.threads;
@@ -152,6 +151,11 @@ double nchw_cycles(const Shape& shape, const Request& request) {
                     outputs * request.epilogue_cycles) +
          panels * (im2col + cost.nchw_visit_panel) +
          weights * cost.nchw_copy_weight / request.weight_uses;
+}
+
+double expected_fallback_share(const Request& request, const Plan& plan, int source) {
+  const bool is_safe = plan.is_direct || plan.growth <= request.headroom[source];
+  return is_safe ? 0 : request.fallback_share[source];
 }
 
 double cycles_without_fallbacks(const Shape& shape, Request request, const Plan& plan) {

@@ -98,8 +98,17 @@ Maps::Maps(Workspace& workspace, const Layout& layout, Index slots, Index channe
 }
 
 void Maps::read(Index slot, Range range, const View<const float, 3>& array, Index part) const {
+  if (array.data && !layout.pixels_in_lanes) {
+    for (Index block = 0; block < blocks; ++block) {
+      prefetch_block(array, block + 1, range);
+      read_columns(strip_of(array, block, range),
+                   [to = at(slot, block * parts + part, range.begin)](Index pixel, Floats values)
+                       FCL_LAMBDA { store(to + pixel * kLanes, values); });
+    }
+    return;
+  }
   Index filled = range.begin * kLanes;
-  if (array.data && layout.pixels_in_lanes) {
+  if (array.data) {
     filled = for_each_sample_run(*this, array, range, [&](Index from, Index to, Index count) {
       float* const first = at(slot, part) + to;
       const Index step = parts * stride, whole = transposable_pixels(array, count);
@@ -115,15 +124,8 @@ void Maps::read(Index slot, Range range, const View<const float, 3>& array, Inde
     });
   }
   for (Index block = 0; block < blocks; ++block) {
-    float* const row = at(slot, block * parts + part);
-    if (array.data == nullptr || layout.pixels_in_lanes) {
-      __builtin_memset(row + filled, 0, (range.end * kLanes - filled) * sizeof(float));
-      continue;
-    }
-    prefetch_block(array, block + 1, range);
-    read_columns(strip_of(array, block, range),
-                 [to = row + filled](Index pixel, Floats values)
-                     FCL_LAMBDA { store(to + pixel * kLanes, values); });
+    __builtin_memset(at(slot, block * parts + part) + filled, 0,
+                     (range.end * kLanes - filled) * sizeof(float));
   }
 }
 

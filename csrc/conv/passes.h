@@ -45,8 +45,8 @@ struct Sums {
   Index site_count;
   const float* data;
   Index row_stride;
-  Lookahead
-      next{};  // The next sums. An epilogue with time to spare fetches two panels at each site.
+  // The next sums. An epilogue with time to spare fetches two panels of them at each site.
+  Lookahead next{};
 };
 
 // An epilogue should prefetch its maps this far past a site: about two tiles along the line.

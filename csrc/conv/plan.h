@@ -70,6 +70,9 @@ Index panel_vectors(const Shape& shape, bool backward);
 // The direct algorithm with kept weights, for the tiles that cannot follow `plan`.
 Plan fallback_plan(const Shape& shape, const Request& request, const Plan& plan);
 
+// The share of a source's tiles that the request expects to fall back under this plan.
+double expected_fallback_share(const Request& request, const Plan& plan, int source);
+
 // The parts of a plan's time, for reports: a run in which no tile falls back, and what it adds if
 // one does for one source.
 double cycles_without_fallbacks(const Shape& shape, Request request, const Plan& plan);

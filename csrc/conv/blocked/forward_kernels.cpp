@@ -63,8 +63,7 @@ class GuardedForward final : public ForwardPass {
   bool finds_better_plan(Index count, const Index (&fallbacks)[kSources]) {
     bool has_grown = false;
     for (int source = 0; source < kSources; ++source) {
-      const bool has_headroom = report.plan.growth <= request_.headroom[source];
-      const double expected = has_headroom ? 0 : request_.fallback_share[source];
+      const double expected = expected_fallback_share(request_, report.plan, source);
       if (fallbacks[source] <= (expected + 0.125) * count) continue;
       has_grown = true;
       request_.fallback_share[source] = double(fallbacks[source]) / count;
