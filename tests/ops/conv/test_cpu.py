@@ -13,7 +13,7 @@ from tests.ops.plans import WINOGRAD_SIZES, force_random_plan, reports
 @pytest.mark.usefixtures("each_target")
 @pytest.mark.parametrize("keep_weights", [False, True])
 @pytest.mark.parametrize(
-    ("outputs", "taps", "stride"), [(1, 1, 1), (1, 3, 1), (1, 6, 2), *WINOGRAD_SIZES]
+    ("outputs", "taps", "stride"), [(1, 1, 1), (1, 3, 1), (1, 6, 1), (1, 6, 2), *WINOGRAD_SIZES]
 )
 def test_each_algorithm(outputs, taps, stride, keep_weights, planner):
     # Ten points on both axes would be too inaccurate, so no plan has them.

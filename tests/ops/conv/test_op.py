@@ -157,13 +157,19 @@ def test_a_wrong_call_does_not_keep_a_module_on_torch():
 
 @pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
 @pytest.mark.torchscript
-def test_a_module_that_remembers_its_choices_can_be_scripted_and_saved(tmp_path):
+def test_a_module_that_remembers_its_choices_can_be_scripted():
+    module, x = fastconvlstm.Conv2d(2, 2, 1), torch.randn(1, 2, 5, 5)
+    expected = module(x)
+    assert_same(torch.jit.script(module)(x), expected)
+
+
+def test_a_module_that_remembers_its_choices_can_be_saved(tmp_path):
     module, x = fastconvlstm.Conv2d(2, 2, 1), torch.randn(1, 2, 5, 5)
     expected = module(x)
     torch.save(module, tmp_path / "module.pt")
     with torch.serialization.safe_globals([fastconvlstm.Conv2d]):
         loaded = torch.load(tmp_path / "module.pt", weights_only=True)
-    assert_same([torch.jit.script(module)(x), loaded(x)], [expected, expected])
+    assert_same(loaded(x), expected)
 
 
 def under(scope):

@@ -86,6 +86,10 @@ def launch_every_tile(major):
 
 def assert_fits(kernel):
     assert kernel.spilled_bytes == 0, kernel
+    assert_shared_memory_fits(kernel)
+
+
+def assert_shared_memory_fits(kernel):
     # The tables for sm_80 also serve the cards that have less shared memory.
     limit = SMALL_SHARED_BYTES if kernel.capability == 80 else CARDS[kernel.capability][1]
     assert kernel.shared_bytes <= limit, kernel
@@ -95,21 +99,14 @@ def plan_field(kernel, name):
     return re.search(rf"\b{name}=constexpr\[(.*?)\]", kernel.constants["PLAN"])[1]
 
 
-SPILLS_UNDER_OLDEST_TRITON = pytest.mark.xfail(
-    importlib.metadata.version("triton").startswith("3.6."),
-    reason="its assembler spills 8 bytes in the largest TF32 tile",
-    strict=True,
-)
-
-
-@pytest.mark.parametrize("capability", [pytest.param(80, marks=SPILLS_UNDER_OLDEST_TRITON), 90])
+@pytest.mark.parametrize("capability", [80, 90])
 def test_every_tile_fits_and_uses_tensor_cores(capability):
     kernels = compile_for([capability], launch_every_tile, capability // 10)
     fields = ("rows", "terms", "warps", "stages")
     found = {tuple(int(plan_field(kernel, name)) for name in fields) for kernel in kernels}
     assert found >= {(tile.rows, *tile[2:]) for _, tile, _ in list_tiles(capability // 10)}
     for kernel in kernels:
-        assert_fits(kernel)
+        assert_shared_memory_fits(kernel)
         if ".bf16" in kernel.ptx or plan_field(kernel, "precision") == "tf32":
             assert ("wgmma.mma_async" if capability == 90 else "mma.sync") in kernel.ptx, kernel
             # Both factors are pipelined, 16 bytes at a time.
@@ -117,6 +114,11 @@ def test_every_tile_fits_and_uses_tensor_cores(capability):
             assert set(copies) == {"0x10"}, kernel
         else:
             assert not re.search(r"mma[._]a?sync", kernel.ptx), kernel  # Full float32.
+    spilling = [kernel for kernel in kernels if kernel.spilled_bytes]
+    is_oldest = importlib.metadata.version("triton").startswith("3.6.")
+    if is_oldest and capability == 80 and [kernel.spilled_bytes for kernel in spilling] == [8]:
+        pytest.xfail("Triton 3.6's assembler spills 8 bytes in the largest TF32 tile")
+    assert not spilling
 
 
 def launch_large_grus():
